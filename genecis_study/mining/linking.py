@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .phrases import Phrase
-from .roles import COLOURS, Role
+from .roles import BODY_PARTS, COLOURS, Role
 from .words import word_set
 
 # %% ../../nbs/lib/mining/linking.ipynb #49851a8f
@@ -24,13 +24,18 @@ class SceneGraph(NamedTuple):
 
 # %% ../../nbs/lib/mining/linking.ipynb #04c7f74f
 _WORN = word_set(
-    """shirt t-shirt tshirt jacket coat dress suit wetsuit swimsuit sweater sweatshirt hoodie vest jersey uniform outfit
+    """shirt t-shirt jacket coat dress suit wetsuit swimsuit sweater sweatshirt hoodie vest jersey uniform outfit
     costume top pants jeans shorts skirt trunk bikini hat cap helmet glasses sunglasses goggles scarf glove shoe boot
-    clothes clothing gear attire collar backpack hair beard apron robe tie"""
+    clothes clothing gear attire collar backpack hair beard apron robe tie harness bandana mask"""
 )
-_BODY = word_set("mouth hand arm head face back shoulder neck lap leg foot tongue tooth eye air")
+_SETTINGS = word_set("air background foreground distance left right middle row line day night sale display time")
+_CONTAINERS = word_set("bowl plate cup glass bottle box basket bag jar vase pot tray can mug roll carton bucket pan")
+_PERSONAL = _WORN | BODY_PARTS
+_PLACING = word_set("put throw pour kick hit toss place")
+_MARKS = word_set("logo stripe pattern design writing lettering number letter dot button hood pocket trim")
+_OWN = word_set("his her its their")
 # What things do as readily as people.
-_STATES = word_set("cover hang surround stick fill line grow float show say contain come fall flow shine rest lie")
+_STATES = word_set("cover hang surround stick fill line grow float show say contain come fall flow shine rest")
 
 
 @dataclass
@@ -41,44 +46,63 @@ class Clause:
     actor: list[Phrase] = field(default_factory=list)
     latest: list[Phrase] = field(default_factory=list)
     predicate: str = ""  # that which `latest` is the object of
-    has_verb: bool = False
+    whole: list[Phrase] = field(default_factory=list)  # the subject of that predicate
+    antecedent: list[Phrase] = field(default_factory=list)  # the object of a relative clause, which comes first
+    verbal: bool = False  # whether that predicate has a verb
+    has_verb: bool = False  # whether the main verb has been read
+
+    def nearest(self) -> list[Phrase]:
+        """The latest nouns; but a bowl of fruit is a bowl, and a setting is never what a caption goes on about."""
+        contained = self.predicate == "of" and self.whole and self.whole[-1].head in _CONTAINERS
+        return self.whole if contained or (self.whole and self.latest[-1].head in _SETTINGS) else self.latest
 
     def doer(self, verb: Phrase) -> list[Phrase]:
         """The subject of a participle that follows a noun."""
         if not self.latest or not self.actor:
             return self.latest or self.actor
-        noun = self.latest[-1]
-        if self.predicate == "of" and not self.actor[-1].animate:
-            return self.latest
+        noun, animate = self.latest[-1], self.actor[-1].animate
         if verb.role == Role.PARTICIPLE and verb.text not in ("dress", "seat"):
-            return self.latest
-        if noun.animate and not (self.predicate in ("on", "ride") and self.actor[-1].animate):
-            return self.latest
+            return self.nearest()
+        if noun.animate:
+            mounted = self.predicate in ("on", "ride", "ride on")
+            return self.actor if animate and mounted else self.latest
         if verb.text in _STATES and noun.head not in _WORN:
-            return self.latest
-        return self.actor if self.actor[-1].animate else self.latest
+            return self.nearest()
+        return self.actor if animate or (self.predicate and self.predicate != "of") else self.nearest()
 
-    def holder(self, preposition: str, target: Phrase) -> list[Phrase]:
-        """The subject of a preposition that follows a noun."""
+    def holder(self, preposition: str, target: Phrase, ahead: Sequence[Phrase]) -> list[Phrase]:
+        """The subject of a preposition that follows a noun. `ahead` are the two phrases after its `target`."""
         if not self.latest or not self.actor:
             return self.latest or self.actor
         noun = self.latest[-1]
-        if preposition == "of" or self.predicate == "of":
-            return self.latest[-1:] if preposition == "of" else self.latest
-        if target.role == Role.PRONOUN or (target.head in _BODY and noun.head not in _BODY):
+        if preposition == "of":
+            shared = self.latest[0].determiner and not noun.determiner  # the head and neck of a giraffe
+            return self.latest if shared else [noun]
+        if target.role == Role.PRONOUN or (target.head in BODY_PARTS and preposition != "with"):
             return self.latest
-        if self.actor[-1].animate and not noun.animate:
-            if noun.head in _WORN:
-                return self.latest if preposition == "with" and target.head not in _WORN else self.actor
-            if noun.head in _BODY or target.head in _WORN or (preposition == "with" and target.animate):
-                return self.actor
-        return self.latest
+        if noun.animate or not self.actor[-1].animate:
+            placed = self.verbal and " " in self.predicate and preposition != "with" and not noun.animate
+            return self.actor if placed else self.nearest()
+        if preposition == "with":
+            if target.head in _MARKS or ahead[1].text in ("it", "them"):  # a shirt with a star on it
+                return self.nearest()
+            personal = target.animate or target.head in _PERSONAL or noun.head in _PERSONAL or target.determiner in _OWN
+            return self.actor if personal or self.verbal or ahead[1].head in BODY_PARTS else self.nearest()
+        if self.predicate in _PLACING and preposition in ("in", "into", "on", "onto", "to", "over"):
+            return self.latest
+        if noun.head in _WORN or (target.head in _WORN and noun.head not in _MARKS):
+            return self.actor
+        if noun.head in BODY_PARTS or preposition in ("for", "from") or self.predicate in ("of", "have"):
+            return self.nearest()
+        return self.actor if self.verbal or self.predicate == "in" else self.nearest()
 
 # %% ../../nbs/lib/mining/linking.ipynb #7089a3cd
 MAX_GROUP = 32
 _BY_MEANS_BESIDE = word_set("park seat moor dock locate situate place position sit stand walk pass stop gather lay set")
 _ABSENT = word_set("no neither")
 _REFERS_BACK = word_set("it him her them")
+_PERSONS = {"he": "man", "she": "woman"}
+_NOTHING = Phrase(Role.PRONOUN, "nothing")
 _LACKS = word_set("lack miss")
 
 
@@ -100,6 +124,9 @@ class _Linker:
         self.prepositions: list[str] = []
         self.source: list[Phrase] | None = None  # the predicate's subject, once a verb has settled it
         self.negated = False
+
+    def predicate(self) -> str:
+        return " ".join([self.verb.text, *self.prepositions] if self.verb else self.prepositions)
 
     def relate(self, subjects: Sequence[Phrase], predicate: str, objects: Sequence[Phrase]) -> None:
         for subject in subjects[:MAX_GROUP]:
@@ -135,14 +162,18 @@ class _Linker:
         elif phrase.role == Role.NOT:
             self.negated = True
         elif phrase.role == Role.ADJECTIVE:
-            if self.source is not None and not self.verb and not self.prepositions:  # the dog is brown
+            if self.source is not None and not self.predicate():  # the dog is brown
                 self.describe(self.source, () if self.negated else phrase.attributes)
-            elif self.prepositions or (self.verb and phrase.text in COLOURS):  # a man in red
+            elif not phrase.determiner and (self.prepositions or phrase.text in COLOURS):  # a man in red
                 self.forget_predicate()
                 clause.latest = clause.actor
         elif phrase.role == Role.STOP:
+            if clause.antecedent and self.predicate() and not self.negated:
+                self.relate(clause.subject, self.predicate(), clause.antecedent)
             self.clause, self.fronted = Clause(), ("", [])
             self.forget_predicate()
+        elif phrase.role == Role.AND and self.previous.role == Role.ADJECTIVE and self.previous.determiner:
+            return  # "without a red or a blue car": the noun is still to come
         elif phrase.role in "&,WR":
             self.forget_predicate()
             if phrase.role == Role.WHO:
@@ -170,18 +201,21 @@ class _Linker:
         clause.predicate = ""
         self.verb = None if verb.role == Role.AUXILIARY else verb
         self.prepositions = []
-        self.negated |= verb.text in _LACKS
+        self.negated |= verb.text in _LACKS or (self.source == [_NOTHING] and verb.role == Role.GERUND)
 
     def starts_clause(self, position: int, first: Phrase) -> bool:
         """Whether the noun at `position`, after "and" or a comma, is a new subject rather than one more object."""
         noun, following = self.phrases[position], self.phrases[position + 1]
-        if not self.clause.subject or not (self.verb or self.prepositions):
+        after_comma = self.phrases[position - 1].role == Role.COMMA
+        if not self.predicate() or self.phrases[position - 1].text in ("or", "nor"):
             return False
-        if following.role in "VB" and self.clause.has_verb:
+        if not self.clause.subject:
+            return after_comma  # on the beach, a dog ...
+        if following.role in "VB" and (self.clause.has_verb or after_comma):
             return True
-        if noun.animate and not first.animate and self.clause.subject[0].animate:
-            return True
-        return noun.role == Role.PRONOUN
+        if self.negated:
+            return False
+        return noun.role == Role.PRONOUN or (noun.animate and not first.animate and self.clause.subject[0].animate)
 
     def read_group(self, position: int) -> tuple[list[Phrase], int]:
         """The coordinated nouns from `position` on, with absent ones blanked, and the position after them."""
@@ -190,9 +224,11 @@ class _Linker:
         while True:
             noun, owner = self.phrases[position], None
             absent |= noun.determiner in _ABSENT
+            if noun.role == Role.PRONOUN and noun.text in _PERSONS:
+                noun = self.clause.subject[0] if self.clause.subject else Phrase(Role.NOUN, _PERSONS[noun.text])
             while True:
                 if absent:
-                    noun = Phrase(Role.PRONOUN, "nothing")
+                    noun = _NOTHING
                 self.describe([noun], noun.attributes)
                 if owner:
                     self.relate([owner], "have", [noun])
@@ -218,16 +254,18 @@ class _Linker:
         """Read a group of nouns as an object or as a new subject, and return the position after it."""
         group, end = self.read_group(start)
         group, clause = group[:MAX_GROUP], self.clause
-        predicate = " ".join([self.verb.text, *self.prepositions] if self.verb else self.prepositions)
+        predicate = self.predicate()
         if predicate and clause.subject:
-            self.complete(predicate, group)
+            self.complete(predicate, group, self.phrases[end : end + 2])
         elif predicate and not self.verb:
             if self.fronted[1]:
                 self.relate(self.fronted[1], predicate, group)
             else:
                 self.fronted = (predicate, group)
-        elif self.previous.role in "&," and clause.subject and not clause.has_verb:
+        elif self.previous.role == Role.AND and clause.subject and not clause.has_verb:
             self.clause = Clause([*clause.subject, *group][:MAX_GROUP], group, group)
+        elif self.previous.role == Role.NOUN and self.phrases[end].role in "BV" and not clause.has_verb:
+            self.clause = Clause(group, group, group, antecedent=clause.latest)  # the chair the boy is sitting on
         elif self.previous.role in "NOB" and clause.subject:
             clause.latest = group
         else:
@@ -236,11 +274,11 @@ class _Linker:
         self.forget_predicate()
         return end
 
-    def complete(self, predicate: str, objects: list[Phrase]) -> None:
+    def complete(self, predicate: str, objects: list[Phrase], ahead: Sequence[Phrase]) -> None:
         clause = self.clause
-        subjects = clause.holder(predicate, objects[0]) if self.source is None else self.source
+        subjects = clause.holder(predicate, objects[0], ahead) if self.source is None else self.source
         if objects[0].text in _REFERS_BACK and self.prepositions:
-            objects = clause.subject[-1:]
+            objects = (clause.whole if clause.predicate == "with" and clause.whole else clause.subject)[-1:]
         verb = self.verb
         if (
             verb
@@ -251,10 +289,13 @@ class _Linker:
             self.relate(objects, predicate.removesuffix(" by"), subjects)
         else:
             self.relate(subjects, predicate, objects)
+        if objects[0].determiner in _OWN and objects[0].head in BODY_PARTS and subjects != clause.actor:
+            self.relate([noun for noun in clause.actor if noun.animate], "have", objects[:1])  # a ball in its mouth
         if subjects and subjects[-1].animate:
             clause.actor = subjects
         clause.latest = objects if objects[-1].role == Role.NOUN else subjects
-        clause.predicate = predicate
+        clause.antecedent = []
+        clause.predicate, clause.whole, clause.verbal = predicate, subjects, verb is not None
 
 
 def link_phrases(phrases: Sequence[Phrase]) -> SceneGraph:

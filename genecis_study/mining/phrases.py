@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .roles import ANIMATE, COLOURS, Role
+from .roles import ANIMATE, BODY_PARTS, COLOURS, Role
 from .words import known_lemma, lemma, word_set
 
 # %% ../../nbs/lib/mining/phrases.ipynb #dddfe4c1
@@ -36,7 +36,8 @@ class Phrase(NamedTuple):
 _SHADES = word_set("light dark bright pale deep")
 _FILLERS = word_set("colored coloured color colour own same different more most such")
 _COMPOUNDS = {"hot dog", "teddy bear", "polar bear", "french fry", "remote control", "paper towel", "orange juice"}
-_COMPOUNDS |= {"high chair", "wet suit", "cellular phone", "mobile phone", "living room", "german shepherd"}
+_COMPOUNDS |= {"high chair", "cellular phone", "mobile phone", "german shepherd"}
+_PORTIONS = word_set("slice pile patch herd flock bunch")
 _SYNONYMS = {"someone": "person", "somebody": "person"}
 
 
@@ -50,6 +51,8 @@ def _describing(words: Sequence[str], roles: str) -> tuple[str, ...]:
 
 def noun_phrase(words: Sequence[str], roles: str) -> Phrase:
     """The entity that a run of determiners, adjectives and nouns names."""
+    if roles.endswith("NN") and lemma(words[-1], "noun") in _PORTIONS:  # a pizza slice is pizza
+        words, roles = words[:-1], roles[:-1]
     head = lemma(words[-1], "noun")
     start = len(roles.rstrip("N"))
     while start < len(words) - 1 and words[start] in _FILLERS:
@@ -59,13 +62,27 @@ def noun_phrase(words: Sequence[str], roles: str) -> Phrase:
     name = " ".join([*words[start:-1], _SYNONYMS.get(head, head)])
     return Phrase(Role.NOUN, name, _describing(words[:start], roles), words[0] if roles[0] == "D" else "")
 
+# %% ../../nbs/lib/mining/phrases.ipynb #27f04c9c
+_PLANT_PARTS = word_set("branch leaf limb")
+
+
+def _split_owner(words: Sequence[str], roles: str) -> list[Phrase]:
+    if roles.endswith("NN"):
+        owner, part = lemma(words[-2], "noun"), lemma(words[-1], "noun")
+        bodily = part in BODY_PARTS and (owner in ANIMATE or owner != words[-2])  # also "a rams head"
+        if bodily or (owner == "tree" and part in _PLANT_PARTS):
+            return [noun_phrase(words[:-1], roles[:-1]), Phrase(Role.POSSESSIVE, "'s"), Phrase(Role.NOUN, part)]
+    return [noun_phrase(words, roles)]
+
 # %% ../../nbs/lib/mining/phrases.ipynb #73deb999
 _COLLECTIVES = word_set(
     """herd flock group bunch pair couple lot number crowd pack set row line stack pile collection variety assortment
-    cluster series team swarm handful dozen plenty kind type sort piece slice patch bit body trio array closeup
+    cluster bundle clump bouquet series team swarm handful dozen plenty kind type sort piece slice patch bit trio array closeup
     close-up"""
 )
-_PLACES = word_set("front top side middle edge back bottom end center centre corner left right base rear midst")
+_PLACES = word_set(
+    "front top side middle edge back bottom end center centre corner left right base rear midst part tip"
+)
 
 
 def _append(phrases: list[Phrase], phrase: Phrase) -> None:
@@ -75,29 +92,40 @@ def _append(phrases: list[Phrase], phrase: Phrase) -> None:
         phrases[-1] = Phrase(Role.DETERMINER, last.determiner)
     elif phrase.text == "of" and last.text in _PLACES and len(phrases) > 1 and phrases[-2].role == Role.PREPOSITION:
         phrases[-2:] = [Phrase(Role.PREPOSITION, f"{phrases[-2].text} {last.text} of")]
+    elif (
+        phrase.role == Role.NOUN
+        and last.text in ("top", "front", "side")
+        and len(phrases) > 1
+        and phrases[-2].role == "P"
+    ):
+        phrases[-2:] = [Phrase(Role.PREPOSITION, f"{phrases[-2].text} {last.text} of"), phrase]
     elif last.role == Role.DETERMINER:
         phrases[-1] = phrase._replace(determiner=last.text or phrase.determiner)
     else:
         phrases.append(phrase)
 
-# %% ../../nbs/lib/mining/phrases.ipynb #8a1dd2fe
-_PHRASE = re.compile(r"(?=[DAN])D*+(?:N{1,2}(?=A{1,2}N))?+(?:A(?:[&,]{1,2}(?=A))?+)*+N*+|.")
+# %% ../../nbs/lib/mining/phrases.ipynb #d2a87b1e
+_PHRASE = re.compile(r"(?=[DAN])D*+(?:A(?:[&,]{1,2}(?=A))?+|N{1,2}(?=A{1,4}N))*+N*+|.")
+_GAP = re.compile(r"(D?A{0,3}N{1,3})NB(?:G|[GE]?P)\.?")  # "chair boy is sitting on": two nouns, not a compound
 
 
 def find_phrases(words: Sequence[str], roles: str) -> list[Phrase]:
     """The phrases of a caption, in order."""
     phrases: list[Phrase] = []
+    if gap := _GAP.fullmatch(roles):
+        words, roles = [*words[: gap.end(1)], "the", *words[gap.end(1) :]], f"{gap[1]}D{roles[gap.end(1) :]}"
     for match in _PHRASE.finditer(roles):
         span, kinds = words[match.start() : match.end()], match.group()
         role = Role(kinds[-1])
         if role == Role.NOUN:
-            _append(phrases, noun_phrase(span, kinds))
+            for phrase in _split_owner(span, kinds):
+                _append(phrases, phrase)
         elif role == Role.ADJECTIVE:
             _append(phrases, Phrase(role, span[-1], _describing(span, kinds), span[0] if kinds[0] == "D" else ""))
         elif role == Role.DETERMINER:
             if [*words[match.end() : match.end() + 1], ""][0] == "of":  # "one of the dogs"
                 _append(phrases, Phrase(Role.NOUN, "number"))
-            else:
+            elif not phrases or phrases[-1].role != Role.NOUN:  # but not "jersey number eight"
                 _append(phrases, Phrase(Role.PRONOUN, span[-1]))
         elif role in "VGE":
             _append(phrases, Phrase(role, known_lemma(span[0], "verb") or span[0]))

@@ -52,19 +52,61 @@ def tag_words(captions: Sequence[Sequence[str]]) -> list[list[str]]:
 # %% ../../nbs/lib/mining/words.ipynb #a89ff077
 _NOISE = re.compile(r"(?:https?://|www\.)\S+|<[^<>]{0,80}>|(?<!\S)\S+\.(?:com|org|net|jpe?g|png|gif|html?)\b\S*")
 _WORD = re.compile(r"'s\b|(?<=s)'(?= )|\d+(?:[.,:]\d+)+|[^\W_]+(?:-[^\W_]+)*|[.,;:!?()]")
-_SPELT_OUT = {"’": "'", "can't": "can not", "cannot": "can not", "won't": "will not", "n't": " not", "'re": " are"}
-_SPELT_OUT |= {"'ve": " have", "'ll": " will", "i'm": "i am", "-and-": " and ", "&": " and ", "w/o": "without "}
-_SPELT_OUT |= {" w/": " with ", " - ": " ; ", "--": " ; ", "—": " ; ", " t shirt": " t-shirt", "ontop": "on top"}
-_SPELT_OUT |= {"infront": "in front", "close up of": "closeup of", "each other": "themselves"}
-_SPELT_OUT |= {"one another": "themselves", "no one ": "nobody ", "as well as": "and"}
+_REWRITES = {
+    "’": "'",
+    "can't": "can not",
+    "cannot": "can not",
+    "won't": "will not",
+    "n't": " not",
+    "'re": " are",
+    "'ve": " have",
+    "'ll": " will",
+    "i'm": "i am",
+    "w/o": "without ",
+    " w/": " with ",
+    "&": " and ",
+    "-and-": " and ",
+    " - ": " ; ",
+    "--": " ; ",
+    "—": " ; ",
+}
+_SOLID = re.compile(
+    r"\b(?:(?:surf|skate|snow|head|key) board|(?:side|cross) walk|(?:counter|roof) top|(?:wet|swim) suit|back pack"
+    r"|head band|sun glasses|motor cycle|light house|micro wave|along side|pony tail|suit case|neck tie)s?\b"
+)
+_HYPHENATED = re.compile(
+    r"\b(?:t shirts?|upside down|button down|close up(?= of| shot)"
+    r"|\w\w\w+ (?:haired|sleeved|eyed|shaped|sized|themed))\b"
+)
+_IDIOMS = {
+    "each other": "themselves",
+    "one another": "themselves",
+    "side by side": "together",
+    "as well as": "and",
+    "no one": "nobody",
+    "instead of": "without",
+    "devoid of": "without",
+    "free of": "without",
+    "not only": "",
+    "eachother": "themselves",
+    "infront": "in front",
+    "ontop": "on top",
+    "alot": "a lot",
+    "tshirt": "t-shirt",
+    "hotdog": "hot dog",
+    "hotdogs": "hot dogs",
+} | {f"{owner}s": f"{owner}'s" for owner in ["man", "men", "woman", "women", "child", "children"]}
+_IDIOM = re.compile(rf"\b(?:{'|'.join(_IDIOMS)})\b")
 
 
 def split_words(caption: str) -> list[str]:
     """Lower-case words and punctuation."""
-    text = _NOISE.sub(" ", unicodedata.normalize("NFKC", caption).lower())
-    for short, long in _SPELT_OUT.items():
-        text = text.replace(short, long)
-    return _WORD.findall(text)
+    text = " ".join(_NOISE.sub(" ", unicodedata.normalize("NFKC", caption).lower()).split())
+    for old, new in _REWRITES.items():
+        text = text.replace(old, new)
+    text = _SOLID.sub(lambda match: match[0].replace(" ", ""), text)
+    text = _HYPHENATED.sub(lambda match: match[0].replace(" ", "-"), text)
+    return _WORD.findall(_IDIOM.sub(lambda match: _IDIOMS[match[0]], text))
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -81,12 +123,12 @@ _SUFFIXES = {
 }
 # Where WordNet's first answer is not the one that a caption means.
 _OVERRIDES = {
-    "noun": {"people": "person", "peoples": "person", "men": "man", "mens": "man", "leaves": "leaf", "bases": "base"}
+    "noun": {"people": "person", "peoples": "person", "men": "man", "leaves": "leaf", "bases": "base"}
     | {"bunches": "bunch", "crosses": "cross", "lenses": "lens", "skis": "ski", "taxis": "taxi", "axes": "axe"}
+    | {"bikers": "biker", "dice": "dice"}
+    | {word: word for word in word_set("woods goods stairs")}
     | {word: word for word in word_set("jeans pants shorts glasses sunglasses goggles scissors clothes gas his lens")}
-    | {
-        word: word for word in word_set("trousers overalls pajamas christmas series species canvas news pasta graffiti")
-    },
+    | {word: word for word in word_set("trousers overalls pajamas christmas series species canvas news")},
     "verb": {"lay": "lay", "lying": "lie", "saw": "see", "swinging": "swing", "singing": "sing", "skiing": "ski"}
     | {"bathing": "bathe", "taxiing": "taxi", "has": "have", "does": "do", "feed": "feed", "putting": "put"},
 }
@@ -105,7 +147,7 @@ def known_lemma(word: str, part: PartOfSpeech) -> str | None:
     lemmas, irregular = _wordnet(part)
     if word in _OVERRIDES.get(part, {}):
         return _OVERRIDES[part][word]
-    if word in irregular:
+    if word in irregular and not (part == "noun" and word in lemmas and word.endswith(("a", "i"))):  # cola, not colon
         return irregular[word][0]
     if word in lemmas and (len(word) < 4 or word.endswith(("ss", "us", "is", "eed"))):
         return word
@@ -123,6 +165,7 @@ _ENGLISH = word_set(
     through there it he she they them themselves some between against"""
 )
 _SHARED = word_set("a an in on at of to is for by her him as or no not over under has was we you my our your 's")
+_IN_NAMES = word_set("la de el los las del con da van von al")
 _FOREIGN = word_set(
     """ein eine einem einen einer eines der das dem und mit auf ist im zwei vor neben unter een het op twee naast zit
     un une le les des du et avec sur dans est sont deux au aux sous devant una unos unas en y sobre por para está
@@ -139,6 +182,8 @@ def _vote(word: str) -> int:
         return 1
     if not word[0].isalpha():
         return 0
+    if word in _IN_NAMES:
+        return -2
     parts: tuple[PartOfSpeech, ...] = ("noun", "verb", "adj", "adv")
     stem = word.rpartition("-")[2]
     known = any(known_lemma(stem, part) for part in parts)
