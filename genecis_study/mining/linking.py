@@ -28,12 +28,16 @@ _WORN = word_set(
     costume top pants jeans shorts skirt trunk bikini hat cap helmet glasses sunglasses goggles scarf glove shoe boot
     clothes clothing gear attire collar backpack hair beard apron robe tie harness bandana mask"""
 )
-_SETTINGS = word_set("air background foreground distance left right middle row line day night sale display time")
-_CONTAINERS = word_set("bowl plate cup glass bottle box basket bag jar vase pot tray can mug roll carton bucket pan")
+_SETTINGS = word_set("air background foreground row line")
+_CONTAINERS = word_set(
+    "bowl plate cup glass glasses bottle box basket bag jar vase pot tray can mug roll carton bucket shadow"
+)
 _PERSONAL = _WORN | BODY_PARTS
 _PLACING = word_set("put throw pour kick hit toss place")
 _MARKS = word_set("logo stripe pattern design writing lettering number letter dot button hood pocket trim")
 _OWN = word_set("his her its their")
+# What, in the past tense, only people and animals do.
+_DEEDS = word_set("dress seat run walk jump sit stand ride climb play look")
 # What things do as readily as people.
 _STATES = word_set("cover hang surround stick fill line grow float show say contain come fall flow shine rest")
 
@@ -61,7 +65,7 @@ class Clause:
         if not self.latest or not self.actor:
             return self.latest or self.actor
         noun, animate = self.latest[-1], self.actor[-1].animate
-        if verb.role == Role.PARTICIPLE and verb.text not in ("dress", "seat"):
+        if verb.role == Role.PARTICIPLE and verb.text not in _DEEDS:
             return self.nearest()
         if noun.animate:
             mounted = self.predicate in ("on", "ride", "ride on")
@@ -78,7 +82,7 @@ class Clause:
         if preposition == "of":
             shared = self.latest[0].determiner and not noun.determiner  # the head and neck of a giraffe
             return self.latest if shared else [noun]
-        if target.role == Role.PRONOUN or (target.head in BODY_PARTS and preposition != "with"):
+        if target.role == Role.PRONOUN or target.head == "sky" or (target.head in BODY_PARTS and preposition != "with"):
             return self.latest
         if noun.animate or not self.actor[-1].animate:
             placed = self.verbal and " " in self.predicate and preposition != "with" and not noun.animate
@@ -96,12 +100,78 @@ class Clause:
             return self.nearest()
         return self.actor if self.verbal or self.predicate == "in" else self.nearest()
 
+# %% ../../nbs/lib/mining/linking.ipynb #206267d0
+_HAVING = {"haired": "hair", "sleeved": "sleeve", "framed": "frame", "tiled": "tile", "bearded": "beard"}
+_COATS = word_set("cover fill line top cap frame")
+_WHOLES = word_set(
+    """car bus train truck plane airplane jet boat bike bicycle motorcycle skateboard oven clock bathroom kitchen
+    building"""
+)
+_PARTS = word_set("door window wall floor roof wheel tire wing seat handle face hand sink cabinet windshield")
+_NOWHERE = word_set("side left right middle front center centre distance direction way edge bottom")
+_NOWHERE |= word_set("day night display sale use color colour")
+
+
+def _is_nowhere(noun: Phrase) -> bool:
+    """Whether a noun after a preposition names no thing: "on the left", "on top", but not "in a red top"."""
+    bare = noun.text in ("top", "back") and noun.determiner in ("", "the") and not noun.attributes
+    return bare or (noun.text in _NOWHERE and noun.determiner not in _OWN)
+
+
+def _inner_link(joint: Phrase, head: Phrase, absent: bool) -> str:
+    """The predicate inside "a dog's ear" or "a snow covered hill", which are about their last noun, if any."""
+    if head.role != Role.NOUN:
+        return ""
+    if joint.role == Role.POSSESSIVE or (absent and joint.text == "of"):
+        return "have"
+    return joint.text if joint.role == Role.PARTICIPLE and joint.text in _COATS and not head.determiner else ""
+
 # %% ../../nbs/lib/mining/linking.ipynb #7089a3cd
 MAX_GROUP = 32
+
+
+class _Graph:
+    """A scene graph under construction. The dicts are ordered sets."""
+
+    def __init__(self) -> None:
+        self.entities: dict[str, None] = {}
+        self.attributes: dict[tuple[str, str], None] = {}
+        self.relations: dict[tuple[str, str, str], None] = {}
+
+    def relate(self, subjects: Sequence[Phrase], predicate: str, objects: Sequence[Phrase]) -> None:
+        for subject in subjects[:MAX_GROUP]:
+            for target in objects[:MAX_GROUP]:
+                if subject.role == target.role == Role.NOUN and subject.text != target.text:
+                    self.relations[subject.text, predicate, target.text] = None
+
+    def describe(self, nouns: Sequence[Phrase], attributes: Sequence[str]) -> None:
+        for noun in nouns[:MAX_GROUP]:
+            if noun.role == Role.NOUN:
+                self.entities[noun.text] = None
+                self.attributes.update(dict.fromkeys((noun.text, attribute) for attribute in attributes))
+                whole, _, part = noun.text.rpartition(" ")
+                if whole in _WHOLES and part in _PARTS:  # where there is an oven door, there is an oven
+                    self.entities[whole] = None
+                    self.relations[whole, "have", noun.text] = None
+                for attribute in attributes:
+                    quality, _, stem = attribute.rpartition("-")
+                    if stem in _HAVING:  # a red-haired girl has red hair
+                        self.add_part(noun, "have", Phrase(Role.NOUN, _HAVING[stem], (quality,) if quality else ()))
+
+    def add_part(self, owner: Phrase, predicate: str, part: Phrase) -> None:
+        """Record something that the caption implies without a noun for it."""
+        self.entities[part.text] = None
+        self.attributes.update(dict.fromkeys((part.text, attribute) for attribute in part.attributes))
+        self.relate([owner], predicate, [part])
+
+    def freeze(self) -> SceneGraph:
+        return SceneGraph(tuple(self.entities), tuple(self.attributes), tuple(self.relations))
+
+# %% ../../nbs/lib/mining/linking.ipynb #fe7aa27c
 _BY_MEANS_BESIDE = word_set("park seat moor dock locate situate place position sit stand walk pass stop gather lay set")
 _ABSENT = word_set("no neither")
 _REFERS_BACK = word_set("it him her them")
-_PERSONS = {"he": "man", "she": "woman"}
+_PERSONS = {"he": "man", "she": "woman", "they": "person"}
 _NOTHING = Phrase(Role.PRONOUN, "nothing")
 _LACKS = word_set("lack miss")
 
@@ -111,9 +181,7 @@ class _Linker:
 
     def __init__(self, phrases: Sequence[Phrase]) -> None:
         self.phrases = [*phrases, Phrase(Role.STOP, ""), Phrase(Role.STOP, ""), Phrase(Role.STOP, "")]
-        self.entities: dict[str, None] = {}
-        self.attributes: dict[tuple[str, str], None] = {}
-        self.relations: dict[tuple[str, str, str], None] = {}
+        self.graph = _Graph()
         self.clause = Clause()
         self.fronted: tuple[str, list[Phrase]] = ("", [])  # "on the beach, a dog ..."
         self.previous = Phrase(Role.STOP, "")
@@ -128,18 +196,6 @@ class _Linker:
     def predicate(self) -> str:
         return " ".join([self.verb.text, *self.prepositions] if self.verb else self.prepositions)
 
-    def relate(self, subjects: Sequence[Phrase], predicate: str, objects: Sequence[Phrase]) -> None:
-        for subject in subjects[:MAX_GROUP]:
-            for target in objects[:MAX_GROUP]:
-                if subject.role == target.role == Role.NOUN and subject.text != target.text:
-                    self.relations[subject.text, predicate, target.text] = None
-
-    def describe(self, nouns: Sequence[Phrase], attributes: Sequence[str]) -> None:
-        for noun in nouns[:MAX_GROUP]:
-            if noun.role == Role.NOUN:
-                self.entities[noun.text] = None
-                self.attributes.update(dict.fromkeys((noun.text, attribute) for attribute in attributes))
-
     def run(self) -> SceneGraph:
         position = 0
         while position < len(self.phrases):
@@ -150,7 +206,7 @@ class _Linker:
                 self.read_word(phrase)
                 position += 1
             self.previous = self.phrases[position - 1]
-        return SceneGraph(tuple(self.entities), tuple(self.attributes), tuple(self.relations))
+        return self.graph.freeze()
 
     def read_word(self, phrase: Phrase) -> None:
         clause = self.clause
@@ -162,14 +218,11 @@ class _Linker:
         elif phrase.role == Role.NOT:
             self.negated = True
         elif phrase.role == Role.ADJECTIVE:
-            if self.source is not None and not self.predicate():  # the dog is brown
-                self.describe(self.source, () if self.negated else phrase.attributes)
-            elif not phrase.determiner and (self.prepositions or phrase.text in COLOURS):  # a man in red
-                self.forget_predicate()
-                clause.latest = clause.actor
+            self.read_adjectives(phrase)
         elif phrase.role == Role.STOP:
-            if clause.antecedent and self.predicate() and not self.negated:
-                self.relate(clause.subject, self.predicate(), clause.antecedent)
+            self.close_relative()
+            if not self.graph.relations and not self.negated:  # "a man and a dog" are at least together
+                self.graph.relate(clause.subject[:1], "with", clause.subject[1:2])
             self.clause, self.fronted = Clause(), ("", [])
             self.forget_predicate()
         elif phrase.role == Role.AND and self.previous.role == Role.ADJECTIVE and self.previous.determiner:
@@ -184,20 +237,44 @@ class _Linker:
             elif phrase.role == Role.AND and self.previous.role in "NO":
                 clause.latest = clause.actor
 
+    def read_adjectives(self, phrase: Phrase) -> None:
+        if self.source is not None and not self.predicate():  # the dog is brown
+            self.graph.describe(self.source, () if self.negated else phrase.attributes)
+        elif not phrase.determiner and (self.prepositions or phrase.text in COLOURS):  # a man in red
+            if self.predicate() in ("in", "wear", "dress in") and phrase.text in COLOURS and not self.negated:
+                for wearer in self.source or self.clause.latest:
+                    if wearer.animate:
+                        self.graph.add_part(wearer, self.predicate(), Phrase(Role.NOUN, "clothes", phrase.attributes))
+            self.forget_predicate()
+            self.clause.latest = self.clause.actor
+
+    def close_relative(self) -> None:
+        """Give a predicate that is left dangling the noun that came before its clause."""
+        clause = self.clause
+        if clause.antecedent and self.predicate() and not self.negated:
+            self.graph.relate(clause.subject, self.predicate(), clause.antecedent)
+            self.clause = Clause(clause.antecedent, clause.antecedent, clause.antecedent)
+
     def read_verb(self, verb: Phrase) -> None:
+        if verb.role == Role.AUXILIARY and self.previous.role in "PG":  # the rock the goat is on is grey
+            self.close_relative()
         clause = self.clause
         finite = verb.role in "VB" and self.previous.role != Role.INFINITIVE
         if finite and self.previous.role not in "RBX&":
             self.forget_predicate()
         if self.source is None:
-            if finite and not (self.previous.role == Role.AND and clause.has_verb):
+            if finite and self.previous.animate and clause.predicate in ("watch", "help"):
+                self.source = clause.latest  # a man watches a child ride a bike
+            elif finite and not (self.previous.role == Role.AND and clause.has_verb):
                 self.source = clause.subject
                 clause.has_verb = True
             elif self.previous.role in "&,T" or self.prepositions:
                 self.source = clause.actor
             else:
                 self.source = clause.doer(verb)
-        clause.actor = clause.latest = self.source
+        clause.latest = self.source
+        if verb.role != Role.PARTICIPLE or not clause.actor or not clause.actor[-1].animate:
+            clause.actor = self.source
         clause.predicate = ""
         self.verb = None if verb.role == Role.AUXILIARY else verb
         self.prepositions = []
@@ -222,20 +299,20 @@ class _Linker:
         group: list[Phrase] = []
         absent = self.negated
         while True:
-            noun, owner = self.phrases[position], None
+            noun, owner, link = self.phrases[position], None, ""
             absent |= noun.determiner in _ABSENT
-            if noun.role == Role.PRONOUN and noun.text in _PERSONS:
+            if self.prepositions and not group and _is_nowhere(noun) and self.phrases[position + 1].text != "of":
+                noun = Phrase(Role.PRONOUN, "somewhere")
+            elif noun.role == Role.PRONOUN and noun.text in _PERSONS:
                 noun = self.clause.subject[0] if self.clause.subject else Phrase(Role.NOUN, _PERSONS[noun.text])
             while True:
                 if absent:
                     noun = _NOTHING
-                self.describe([noun], noun.attributes)
+                self.graph.describe([noun], noun.attributes)
                 if owner:
-                    self.relate([owner], "have", [noun])
-                owns = self.phrases[position + 1].role == Role.POSSESSIVE or (
-                    absent and self.phrases[position + 1].text == "of"
-                )
-                if not owns or self.phrases[position + 2].role != Role.NOUN:
+                    self.graph.relate([owner], link, [noun])
+                link = _inner_link(self.phrases[position + 1], self.phrases[position + 2], absent)
+                if not link:
                     break
                 position += 2
                 owner, noun = noun, self.phrases[position]
@@ -259,17 +336,20 @@ class _Linker:
             self.complete(predicate, group, self.phrases[end : end + 2])
         elif predicate and not self.verb:
             if self.fronted[1]:
-                self.relate(self.fronted[1], predicate, group)
+                self.graph.relate(self.fronted[1], predicate, group)
             else:
                 self.fronted = (predicate, group)
         elif self.previous.role == Role.AND and clause.subject and not clause.has_verb:
             self.clause = Clause([*clause.subject, *group][:MAX_GROUP], group, group)
-        elif self.previous.role == Role.NOUN and self.phrases[end].role in "BV" and not clause.has_verb:
+        elif self.previous.role in "NR" and self.phrases[end].role in "BVG" and not clause.has_verb:
             self.clause = Clause(group, group, group, antecedent=clause.latest)  # the chair the boy is sitting on
+        elif self.previous.text == "where" and clause.subject:
+            self.graph.relate(group, "at", clause.subject)
+            self.clause = Clause(group, group, group)
         elif self.previous.role in "NOB" and clause.subject:
             clause.latest = group
         else:
-            self.relate(group, *self.fronted)
+            self.graph.relate(group, *self.fronted)
             self.clause, self.fronted = Clause(group, group, group), ("", [])
         self.forget_predicate()
         return end
@@ -277,7 +357,9 @@ class _Linker:
     def complete(self, predicate: str, objects: list[Phrase], ahead: Sequence[Phrase]) -> None:
         clause = self.clause
         subjects = clause.holder(predicate, objects[0], ahead) if self.source is None else self.source
-        if objects[0].text in _REFERS_BACK and self.prepositions:
+        if objects[0].text == "themselves":  # a cat and a dog next to each other
+            self.graph.relate(subjects[:1], predicate, subjects[1:])
+        elif objects[0].text in _REFERS_BACK and self.prepositions:
             objects = (clause.whole if clause.predicate == "with" and clause.whole else clause.subject)[-1:]
         verb = self.verb
         if (
@@ -286,11 +368,13 @@ class _Linker:
             and self.prepositions[-1:] == ["by"]
             and verb.text not in _BY_MEANS_BESIDE
         ):
-            self.relate(objects, predicate.removesuffix(" by"), subjects)
+            self.graph.relate(objects, predicate.removesuffix(" by"), subjects)
         else:
-            self.relate(subjects, predicate, objects)
+            self.graph.relate(subjects, predicate, objects)
         if objects[0].determiner in _OWN and objects[0].head in BODY_PARTS and subjects != clause.actor:
-            self.relate([noun for noun in clause.actor if noun.animate], "have", objects[:1])  # a ball in its mouth
+            self.graph.relate(
+                [noun for noun in clause.actor if noun.animate], "have", objects[:1]
+            )  # a ball in its mouth
         if subjects and subjects[-1].animate:
             clause.actor = subjects
         clause.latest = objects if objects[-1].role == Role.NOUN else subjects

@@ -27,8 +27,8 @@ from .words import SPACY_MODEL, is_english, require_model, split_words, tag_word
 # %% ../../nbs/lib/mining/parser.ipynb #969fc71b
 _all_ = ["SceneGraph"]
 
-# %% ../../nbs/lib/mining/parser.ipynb #d2b99087
-PARSER_VERSION: int = 1
+# %% ../../nbs/lib/mining/parser.ipynb #d8904c92
+PARSER_VERSION: int = 2
 
 
 def parser_fingerprint() -> str:

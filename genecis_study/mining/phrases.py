@@ -37,8 +37,8 @@ _SHADES = word_set("light dark bright pale deep")
 _FILLERS = word_set("colored coloured color colour own same different more most such")
 _COMPOUNDS = {"hot dog", "teddy bear", "polar bear", "french fry", "remote control", "paper towel", "orange juice"}
 _COMPOUNDS |= {"high chair", "cellular phone", "mobile phone", "german shepherd"}
-_PORTIONS = word_set("slice pile patch herd flock bunch")
-_SYNONYMS = {"someone": "person", "somebody": "person"}
+_PORTIONS = word_set("slice pile patch herd flock bunch side surface")
+_SYNONYMS = {"someone": "person", "somebody": "person", "guy": "person"}
 
 
 def _describing(words: Sequence[str], roles: str) -> tuple[str, ...]:
@@ -52,6 +52,8 @@ def _describing(words: Sequence[str], roles: str) -> tuple[str, ...]:
 def noun_phrase(words: Sequence[str], roles: str) -> Phrase:
     """The entity that a run of determiners, adjectives and nouns names."""
     if roles.endswith("NN") and lemma(words[-1], "noun") in _PORTIONS:  # a pizza slice is pizza
+        words, roles = words[:-1], roles[:-1]
+    if roles.endswith("NN") and lemma(words[-2], "noun") in ("word", "letter") and len(roles) > 2:  # the word stop
         words, roles = words[:-1], roles[:-1]
     head = lemma(words[-1], "noun")
     start = len(roles.rstrip("N"))
@@ -77,28 +79,25 @@ def _split_owner(words: Sequence[str], roles: str) -> list[Phrase]:
 # %% ../../nbs/lib/mining/phrases.ipynb #73deb999
 _COLLECTIVES = word_set(
     """herd flock group bunch pair couple lot number crowd pack set row line stack pile collection variety assortment
-    cluster bundle clump bouquet series team swarm handful dozen plenty kind type sort piece slice patch bit trio array closeup
-    close-up"""
+    cluster bundle clump bouquet series team swarm handful dozen plenty kind type sort piece slice patch bit trio
+    array closeup close-up part portion half section layer wedge chunk loaf scoop game mix view shot"""
 )
 _PLACES = word_set(
-    "front top side middle edge back bottom end center centre corner left right base rear midst part tip"
+    """front top side middle edge back bottom end center centre corner left right base rear midst tip surface inside
+    outside background foreground"""
 )
 
 
 def _append(phrases: list[Phrase], phrase: Phrase) -> None:
     """Add a phrase, merging it with those before it where together they are one."""
     last = phrases[-1] if phrases else Phrase(Role.STOP, "")
-    if phrase.text == "of" and last.role == Role.NOUN and last.head in _COLLECTIVES:
+    earlier = phrases[-2] if len(phrases) > 1 else Phrase(Role.STOP, "")
+    place = earlier.role == Role.PREPOSITION and last.text in _PLACES
+    if place and (phrase.text == "of" or (phrase.role == Role.NOUN and phrase.determiner)):  # also "on top the bus"
+        phrases[-2:] = [Phrase(Role.PREPOSITION, f"{earlier.text} {last.text} of")]
+        phrases.extend([phrase] if phrase.role == Role.NOUN else [])
+    elif phrase.text == "of" and last.role == Role.NOUN and (last.head in _COLLECTIVES or last.text in _PLACES):
         phrases[-1] = Phrase(Role.DETERMINER, last.determiner)
-    elif phrase.text == "of" and last.text in _PLACES and len(phrases) > 1 and phrases[-2].role == Role.PREPOSITION:
-        phrases[-2:] = [Phrase(Role.PREPOSITION, f"{phrases[-2].text} {last.text} of")]
-    elif (
-        phrase.role == Role.NOUN
-        and last.text in ("top", "front", "side")
-        and len(phrases) > 1
-        and phrases[-2].role == "P"
-    ):
-        phrases[-2:] = [Phrase(Role.PREPOSITION, f"{phrases[-2].text} {last.text} of"), phrase]
     elif last.role == Role.DETERMINER:
         phrases[-1] = phrase._replace(determiner=last.text or phrase.determiner)
     else:

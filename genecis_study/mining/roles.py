@@ -47,13 +47,13 @@ MATERIALS = word_set(
 )
 ANIMATE = word_set(
     """person man woman boy girl child kid baby toddler lady guy adult male female teenager teen youth couple family
-    friend mother father mom dad son daughter bride groom crowd group team someone somebody gentleman infant player rider
-    skier surfer skater skateboarder snowboarder biker cyclist bicyclist motorcyclist climber hiker swimmer runner
-    dancer singer musician artist actor worker officer policeman soldier student spectator tourist athlete driver racer
-    batter catcher umpire pitcher chef cowboy jockey performer businessman fisherman fireman
-    photographer dog puppy cat kitten
-    horse cow sheep goat bird duck bear elephant giraffe zebra animal monkey bull deer lion tiger greyhound terrier
-    retriever poodle collie shepherd passenger pedestrian customer owner participant cheerleader"""
+    friend mother father mom dad son daughter bride groom crowd group team someone somebody gentleman human dude
+    hitter infant player rider skier surfer skater skateboarder snowboarder biker cyclist bicyclist motorcyclist
+    climber hiker swimmer runner dancer singer musician artist actor worker officer policeman soldier student
+    spectator tourist athlete driver racer batter catcher umpire pitcher chef cowboy jockey performer businessman
+    fisherman fireman photographer dog puppy cat kitten horse cow sheep goat bird duck bear elephant giraffe zebra
+    animal monkey bull deer lion tiger greyhound terrier retriever poodle collie shepherd passenger pedestrian
+    customer owner participant cheerleader"""
 )
 BODY_PARTS = word_set(
     """mouth hand arm head face back shoulder neck lap leg foot tongue tooth eye ear nose tail paw beak wing horn tusk
@@ -66,9 +66,9 @@ _LISTED = {
         everything nothing nobody none everyone anyone others ones what""",
     Role.AUXILIARY: "is are was were be been being am does do did will would could should may might must",
     Role.PREPOSITION: """on in at of with without by near under over above below behind beside besides between inside
-        outside into onto through thru across along alongside around against from for to up down off out atop
-        beneath underneath toward towards upon within among amongst amid past beyond during after before about like
-        throughout next away than""",
+        outside into onto through thru across along alongside around against from for to up down off out atop beneath
+        underneath toward towards upon within among amongst amid past beyond during after before about like throughout
+        next away than""",
     Role.NOT: "not never",
     Role.AND: "and or nor but",
     Role.COMMA: ",",
@@ -126,13 +126,15 @@ class Context:
     following: str
     after: Role
     singular: bool = False  # this noun phrase began with "a"
+    bare: bool = False  # this noun phrase follows "in" and has no determiner
     plural: bool = False  # there has been a plural, or an "and"
     has_verb: bool = False  # this clause has had its main verb
 
 # %% ../../nbs/lib/mining/roles.ipynb #d54d629e
 _THINGS_IN_ING = word_set(
     """building ceiling railing clothing frosting icing awning siding lettering lighting wedding evening morning
-    topping dressing bedding fencing netting flooring molding seasoning carpeting landscaping scaffolding sibling dumpling"""
+    topping dressing bedding fencing netting flooring molding seasoning carpeting landscaping scaffolding sibling
+    dumpling"""
 )
 _ALSO_THINGS = word_set("painting drawing writing setting opening crossing landing covering marking carving")
 _BEFORE_CLAUSE = word_set("for after before without about")
@@ -177,15 +179,17 @@ def _ing_role(word: str, guess: Role, at: Context) -> Role:
     """The role of a word in -ing."""
     if lemma(at.following, "noun") in _PURPOSES.get(word, "").split():
         return Role.NOUN
+    if at.following == "of":
+        return Role.NOUN
     takes_object = at.after == Role.DETERMINER
     if word in _THINGS_IN_ING and not (at.before in "NB" and takes_object):
         return Role.NOUN
-    if word in _ALSO_THINGS and (at.before in ".PA" or (at.before == Role.NOUN and at.following in ("of", "", "."))):
+    if word in _ALSO_THINGS and (at.before in ".PA" or (at.before == Role.NOUN and at.following in ("", "."))):
         return Role.GERUND if takes_object else Role.NOUN
     if at.previous in COLOURS and at.after not in "NA":
         return Role.GERUND  # a man in red standing on a rock
     opened = at.before in "DAS." or (at.before == Role.PREPOSITION and at.previous not in _BEFORE_CLAUSE)
-    if at.after in "NA" and (opened or (at.before in "VG" and lemma(at.previous, "verb") in ("wear", "have"))):
+    if at.after in "NA" and (opened or (at.before in "VG" and lemma(at.previous, "verb") in ("wear", "have", "hold"))):
         return Role.NOUN if guess == Role.NOUN else Role.ADJECTIVE
     nameable = known_lemma(word, "noun") or not known_lemma(word, "verb")
     return Role.NOUN if at.before in "DAS" and nameable and not takes_object else Role.GERUND
@@ -193,7 +197,7 @@ def _ing_role(word: str, guess: Role, at: Context) -> Role:
 # %% ../../nbs/lib/mining/roles.ipynb #121f7ae3
 _ACTIONS = word_set(
     """sit stand run jump walk play hold wear ride look carry catch chase climb swim leap lie lay hang eat throw watch
-    pull push fly rest cover lean pose smile swing graze kick"""
+    pull push fly rest cover lean pose smile swing graze kick kneel"""
 )
 
 
@@ -204,19 +208,27 @@ def _is_verb(word: str, at: Context) -> bool:
         return False
     plural, action = head != at.previous, verb in _ACTIONS
     if word.endswith("s") and verb != word:
+        transitive = at.after in "NA" and not at.has_verb
         likely = at.after == Role.DETERMINER or (not at.has_verb and (at.singular or action))
-        return not plural and (likely or (head in ANIMATE and (action or at.singular)))
+        return not plural and (likely or (head in ANIMATE and (action or at.singular or transitive)))
     if verb != word or at.has_verb:
         return False
-    if at.after in "DP" and (plural or (at.plural and action)):
+    if at.after in "DP" and (plural or (at.plural and (action or at.after == Role.DETERMINER))):
         return action or word not in BODY_PARTS
     return (plural or head in ANIMATE) and action and at.after != Role.STOP
 
-# %% ../../nbs/lib/mining/roles.ipynb #bf7b795b
+# %% ../../nbs/lib/mining/roles.ipynb #869060de
+_LOOKS = word_set("colored coloured patterned checkered striped")
+
+
 def _repair_verb(word: str, guess: Role, at: Context) -> Role:
     """The role of a word that was tagged as a finite verb or a participle."""
     opened = at.before in "DASP.VG" or (at.before in "&," and at.after == Role.NOUN)
-    if guess == Role.PARTICIPLE and at.after in "NAG" and opened:
+    if (
+        guess == Role.PARTICIPLE
+        and (at.after in "NAG" or (at.before == Role.DETERMINER and at.after == "P"))
+        and opened
+    ):
         return Role.ADJECTIVE
     noun, action = known_lemma(word, "noun"), lemma(word, "verb") in _ACTIONS
     if not noun or word in ("has", "have"):
@@ -225,7 +237,7 @@ def _repair_verb(word: str, guess: Role, at: Context) -> Role:
         return guess  # a girl in pink jumps on a bed
     if at.before in "DASVG" or (at.before in "P." and at.after != Role.DETERMINER):
         return Role.NOUN
-    if at.before == Role.NOUN and (at.after == Role.AUXILIARY or at.following == "of"):
+    if at.before == Role.NOUN and (at.after == Role.AUXILIARY or at.following == "of" or noun in ("bear", "shorts")):
         return Role.NOUN
     if action or guess == Role.PARTICIPLE or at.after in "DNAO":
         return guess
@@ -243,7 +255,7 @@ def _repair_adjective(word: str, at: Context) -> Role:
     if at.after in "NA" or at.before == Role.AUXILIARY:
         return Role.ADJECTIVE
     if word in COLOURS:
-        return Role.NOUN if word == "orange" and at.before in "D." and at.after not in "EG&," else Role.ADJECTIVE
+        return Role.NOUN if word == "orange" and at.before in "D." and at.after not in "E&," else Role.ADJECTIVE
     nameable = known_lemma(word, "noun") or not (known_lemma(word, "adj") or word.endswith("ed"))
     due = at.before in "DASP." and at.after not in "E&,"
     return Role.NOUN if (nameable and due and word not in _ADJECTIVES) or word == "remote" else Role.ADJECTIVE
@@ -257,9 +269,9 @@ def _repair_function_word(word: str, guess: Role, at: Context) -> Role | None:
             return guess if leads_to and known_lemma(at.following, "noun") else Role.INFINITIVE
         case "'s" if at.before in "OR." or at.following in ("a", "an", "the") or at.after in "PX":
             return Role.AUXILIARY
-        case "it" if at.before == Role.PREPOSITION and at.following == "'s":  # "its", misspelt
+        case "it" if at.before in "PVG" and at.following == "'s":  # "its", misspelt
             return Role.IGNORED
-        case "'s" if at.before == Role.PREPOSITION:
+        case "'s" if at.before in "PVG":
             return Role.DETERMINER
         case "that" if at.before in "P." and at.after in "NA":
             return Role.DETERMINER
@@ -268,6 +280,8 @@ def _repair_function_word(word: str, guess: Role, at: Context) -> Role | None:
         case "one" | "other" | "another" if at.after in "VBG" and at.following not in _THINGS_IN_ING:
             return Role.PRONOUN
         case "all" | "both" if at.after in "GVP" and at.before in "NBO":
+            return Role.IGNORED
+        case "up" | "out" if at.before == Role.ADJECTIVE and at.previous.endswith("ed"):  # a rolled up towel
             return Role.IGNORED
         case "close" if at.following == "to":
             return Role.PREPOSITION
@@ -285,7 +299,11 @@ def _repair(word: str, guess: Role, at: Context) -> Role:
     """The role of a word, where its neighbours rule out the first guess."""
     if role := _repair_function_word(word, guess, at):
         return role
-    if {word, at.following} & {"colored", "coloured"} and guess in "NAE" and word not in ANIMATE:
+    if (
+        (word in _LOOKS or (at.following in _LOOKS and at.before != Role.NOUN))
+        and guess in "NAE"
+        and word not in ANIMATE
+    ):
         return Role.ADJECTIVE  # a rust colored wall
     if guess == Role.GERUND or (guess in "NA" and _is_ing_form(word)):
         return _ing_role(word, guess, at)
@@ -297,6 +315,9 @@ def _repair(word: str, guess: Role, at: Context) -> Role:
         return _repair_verb(word, guess, at)
     if guess == Role.ADJECTIVE:
         return _repair_adjective(word, at)
+    if guess == Role.NOUN and at.previous in COLOURS and at.bare and not at.has_verb and word.endswith("s"):
+        action = lemma(word, "verb") in _ACTIONS and at.after == Role.PREPOSITION  # a girl in pink climbs a rope
+        return Role.VERB if action or (at.after == Role.DETERMINER and known_lemma(word, "verb")) else guess
     return Role.VERB if guess == at.before == Role.NOUN and _is_verb(word, at) else guess
 
 # %% ../../nbs/lib/mining/roles.ipynb #5a4fd12f
@@ -315,6 +336,7 @@ def assign_roles(words: Sequence[str], tags: Sequence[str]) -> tuple[list[str], 
         roles.append(role)
         at.previous, at.before = word, role
         at.singular = word in ("a", "an", "one", "another") or (at.singular and role in "NA")
+        at.bare = word == "in" or (at.bare and role in "A&")
         at.plural |= role == Role.AND or (role == Role.NOUN and lemma(word, "noun") != word)
         at.has_verb = role in "VB" or (at.has_verb and role not in ".WR")
     return kept, "".join(roles)

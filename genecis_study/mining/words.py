@@ -72,7 +72,8 @@ _REWRITES = {
 }
 _SOLID = re.compile(
     r"\b(?:(?:surf|skate|snow|head|key) board|(?:side|cross) walk|(?:counter|roof) top|(?:wet|swim) suit|back pack"
-    r"|head band|sun glasses|motor cycle|light house|micro wave|along side|pony tail|suit case|neck tie)s?\b"
+    r"|head band|sun glasses|motor cycle|light house|micro wave|along side|pony tail|suit case|sweat shirt|cell phone"
+    r"|wind shield|stove top|police man)s?\b"
 )
 _HYPHENATED = re.compile(
     r"\b(?:t shirts?|upside down|button down|close up(?= of| shot)"
@@ -88,11 +89,13 @@ _IDIOMS = {
     "devoid of": "without",
     "free of": "without",
     "not only": "",
+    "body of water": "water",
     "eachother": "themselves",
     "infront": "in front",
     "ontop": "on top",
     "alot": "a lot",
     "tshirt": "t-shirt",
+    "tee shirt": "t-shirt",
     "hotdog": "hot dog",
     "hotdogs": "hot dogs",
 } | {f"{owner}s": f"{owner}'s" for owner in ["man", "men", "woman", "women", "child", "children"]}
@@ -126,7 +129,7 @@ _OVERRIDES = {
     "noun": {"people": "person", "peoples": "person", "men": "man", "leaves": "leaf", "bases": "base"}
     | {"bunches": "bunch", "crosses": "cross", "lenses": "lens", "skis": "ski", "taxis": "taxi", "axes": "axe"}
     | {"bikers": "biker", "dice": "dice"}
-    | {word: word for word in word_set("woods goods stairs")}
+    | {word: word for word in word_set("woods goods stairs eyeglasses")}
     | {word: word for word in word_set("jeans pants shorts glasses sunglasses goggles scissors clothes gas his lens")}
     | {word: word for word in word_set("trousers overalls pajamas christmas series species canvas news")},
     "verb": {"lay": "lay", "lying": "lie", "saw": "see", "swinging": "swing", "singing": "sing", "skiing": "ski"}
@@ -152,7 +155,8 @@ def known_lemma(word: str, part: PartOfSpeech) -> str | None:
     if word in lemmas and (len(word) < 4 or word.endswith(("ss", "us", "is", "eed"))):
         return word
     stems = [word.removesuffix(old) + new for old, new in _SUFFIXES[part] if word.endswith(old)]
-    return next((stem for stem in [*stems, word] if stem in lemmas), None)
+    shortest = 3 if part == "adj" else 2  # "vest" is not the most "v"
+    return next((stem for stem in [*stems, word] if stem in lemmas and len(stem) >= shortest), None)
 
 
 def lemma(word: str, part: PartOfSpeech) -> str:
