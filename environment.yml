@@ -6,3 +6,5 @@ dependencies:
   - python=3.11
   - pip
   - spacy-model-en_core_web_sm
+  - pip:
+      - -e .[dev]

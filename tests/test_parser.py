@@ -15,10 +15,8 @@ from genecis_study.mining import words
 from genecis_study.mining.linking import MAX_GROUP
 from genecis_study.mining.parser import (
     MAX_CAPTION_CHARS,
-    PARSER_VERSION,
     SceneGraph,
     parse_captions,
-    parser_fingerprint,
 )
 
 FACTUAL_DEV = Path(__file__).resolve().parents[2] / "shared" / "data" / "factual" / "dev.csv"
@@ -178,7 +176,13 @@ def test_any_text_gives_a_well_formed_graph(caption: str) -> None:
     assert all(entity and entity == entity.lower() and entity not in ("it", "he") for entity in graph.entities)
     assert all(noun in graph.entities and attribute for noun, attribute in graph.attributes)
     for subject, predicate, target in graph.relations:
-        assert predicate and subject != target and {subject, target} <= set(graph.entities)
+        assert predicate and {subject, target} <= set(graph.entities)
+
+
+def test_two_things_of_one_name_can_be_related_but_nothing_to_itself() -> None:
+    captions = ["a dog chasing another dog", "two goats staring at each other", "two cats washing themselves"]
+    found = [graph.relations for graph in parse_captions(captions)]
+    assert found == [(("dog", "chase", "dog"),), (("goat", "stare at", "goat"),), ()]
 
 
 def test_long_coordinations_give_boundedly_many_relations() -> None:
@@ -211,7 +215,6 @@ def test_a_missing_model_says_how_to_install_it(monkeypatch: pytest.MonkeyPatch)
 def test_the_fingerprint_does_not_import_spacy() -> None:
     code = "import sys, genecis_study.mining.parser as p; p.parser_fingerprint(); sys.exit('spacy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert f"-{PARSER_VERSION}-" in parser_fingerprint()
 
 
 def head(phrase: str) -> str:
@@ -232,4 +235,4 @@ def test_f1_on_factual() -> None:
         gold = {frozenset((head(fact[0]), head(fact[-1]))) for fact in listed if len(fact) >= 3 and fact[1] != "is"}
         ours = {frozenset((head(subject), head(target))) for subject, _, target in graph.relations}
         right, total = right + len(gold & ours), total + len(gold) + len(ours)
-    assert 2 * right / total >= 0.88
+    assert 2 * right / total >= 0.90

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from .errors import InputError
 from .pictures import Picture
 from .store import Store, content_keys
 from .workspace import fingerprint
-from torch import Tensor
 
 # %% ../../nbs/lib/common/encoder.ipynb #c38c8f48
 def best_device() -> torch.device:
@@ -29,7 +30,7 @@ def best_device() -> torch.device:
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether `device` multiplies bf16 matrices natively."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
 
 # %% ../../nbs/lib/common/encoder.ipynb #1e260086
@@ -144,5 +145,5 @@ def embed_tokens(network: Any, tokens: Tensor) -> Tensor:
     length = int(ends.max()) + 1
     x = network.token_embedding(tokens[:, :length]) + network.positional_embedding[:length]  # (texts, length, width)
     x = network.transformer(x, attn_mask=network.attn_mask[:length, :length])
-    features = network.ln_final(x[torch.arange(len(x)), ends]) @ network.text_projection
-    return features
+    pooled: Tensor = network.ln_final(x[torch.arange(len(x)), ends])
+    return pooled @ network.text_projection

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
 from .encoder import Encoder, embed_tokens
 from .errors import InputError
 from .pictures import Picture, open_picture
 from .settings import DEFAULT_MODEL
 from .store import Array, Store, content_keys
-from PIL import Image
-from torch import Tensor
-from tqdm.auto import tqdm
 
 # %% ../../nbs/lib/common/features.ipynb #c6cf5113
 class View(NamedTuple):

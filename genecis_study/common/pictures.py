@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from .errors import InputError
 from PIL import Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
+
+from .errors import InputError
 
 # %% ../../nbs/lib/common/pictures.ipynb #e906d2e1
 register_heif_opener()

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from .errors import InputError
 from .pictures import Picture
 from .workspace import cache_dir
-from numpy.typing import DTypeLike, NDArray
 
 # %% ../../nbs/lib/common/store.ipynb #312625b1
 STORE_VERSION = 1
@@ -58,7 +59,7 @@ class Store:
 
     def matrix(self, space: str, keys: Sequence[str], dtype: DTypeLike = np.float32) -> Array:
         """The values of `keys` as rows; a large matrix is mapped from a scratch file rather than held in memory."""
-        with tempfile.SpooledTemporaryFile(max_size=2**26, dir=self.path.parent) as file:
+        with tempfile.SpooledTemporaryFile(max_size=2**26, dir=str(self.path.parent)) as file:
             for value in self.get(space, keys):
                 assert value is not None, "only stored keys can be gathered"
                 file.write(value)
@@ -84,7 +85,7 @@ def content_keys(store: Store, pictures: Sequence[Picture]) -> list[str]:
     """A key for the content and crop of each picture; the empty key for a file that cannot be opened."""
     keys = []
     for start in range(0, len(pictures), 2000):
-        stamps, learnt = [], {}
+        stamps, learnt = [], dict[str, bytes]()
         for picture in (chunk := pictures[start : start + 2000]):
             try:
                 stamps.append(_stamp(picture))

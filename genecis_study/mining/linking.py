@@ -141,7 +141,7 @@ class _Graph:
     def relate(self, subjects: Sequence[Phrase], predicate: str, objects: Sequence[Phrase]) -> None:
         for subject in subjects[:MAX_GROUP]:
             for target in objects[:MAX_GROUP]:
-                if subject.role == target.role == Role.NOUN and subject.text != target.text:
+                if subject.role == target.role == Role.NOUN and subject is not target:
                     self.relations[subject.text, predicate, target.text] = None
 
     def describe(self, nouns: Sequence[Phrase], attributes: Sequence[str]) -> None:
@@ -357,8 +357,8 @@ class _Linker:
     def complete(self, predicate: str, objects: list[Phrase], ahead: Sequence[Phrase]) -> None:
         clause = self.clause
         subjects = clause.holder(predicate, objects[0], ahead) if self.source is None else self.source
-        if objects[0].text == "themselves":  # a cat and a dog next to each other
-            self.graph.relate(subjects[:1], predicate, subjects[1:])
+        if objects[0].text == "eachother":  # a cat and a dog, or two cats, next to each other
+            self.graph.relate(subjects[:1], predicate, subjects[1:] or [one._replace() for one in subjects])
         elif objects[0].text in _REFERS_BACK and self.prepositions:
             objects = (clause.whole if clause.predicate == "with" and clause.whole else clause.subject)[-1:]
         verb = self.verb

@@ -80,8 +80,8 @@ _HYPHENATED = re.compile(
     r"|\w\w\w+ (?:haired|sleeved|eyed|shaped|sized|themed))\b"
 )
 _IDIOMS = {
-    "each other": "themselves",
-    "one another": "themselves",
+    "each other": "eachother",
+    "one another": "eachother",
     "side by side": "together",
     "as well as": "and",
     "no one": "nobody",
@@ -90,7 +90,6 @@ _IDIOMS = {
     "free of": "without",
     "not only": "",
     "body of water": "water",
-    "eachother": "themselves",
     "infront": "in front",
     "ontop": "on top",
     "alot": "a lot",
@@ -126,11 +125,14 @@ _SUFFIXES = {
 }
 # Where WordNet's first answer is not the one that a caption means.
 _OVERRIDES = {
-    "noun": {"people": "person", "peoples": "person", "men": "man", "leaves": "leaf", "bases": "base"}
+    "noun": {"people": "person", "peoples": "person", "men": "man", "bases": "base"}
     | {"bunches": "bunch", "crosses": "cross", "lenses": "lens", "skis": "ski", "taxis": "taxi", "axes": "axe"}
     | {"bikers": "biker", "dice": "dice"}
     | {word: word for word in word_set("woods goods stairs eyeglasses")}
-    | {word: word for word in word_set("jeans pants shorts glasses sunglasses goggles scissors clothes gas his lens")}
+    | {
+        word: word
+        for word in word_set("jeans pants shorts glasses sunglasses goggles scissors clothes leaves gas his lens")
+    }
     | {word: word for word in word_set("trousers overalls pajamas christmas series species canvas news")},
     "verb": {"lay": "lay", "lying": "lie", "saw": "see", "swinging": "swing", "singing": "sing", "skiing": "ski"}
     | {"bathing": "bathe", "taxiing": "taxi", "has": "have", "does": "do", "feed": "feed", "putting": "put"},
@@ -166,7 +168,7 @@ def lemma(word: str, part: PartOfSpeech) -> str:
 # %% ../../nbs/lib/mining/words.ipynb #ebcde69d
 _ENGLISH = word_set(
     """the with and are this that these those its their his from while into onto near behind beside without who which
-    through there it he she they them themselves some between against"""
+    through there it he she they them themselves eachother some between against"""
 )
 _SHARED = word_set("a an in on at of to is for by her him as or no not over under has was we you my our your 's")
 _IN_NAMES = word_set("la de el los las del con da van von al")

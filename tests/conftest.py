@@ -1,0 +1,82 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["GENECIS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GENECIS_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs real photos and annotations in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The name of a real open_clip model with small random weights."""
+    import open_clip
+    import torch
+    from safetensors.torch import save_file
+
+    config = {
+        "embed_dim": 16,
+        "vision_cfg": {"image_size": 32, "layers": 2, "width": 32, "head_width": 16, "patch_size": 8},
+        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
+    }
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return f"local-dir:{folder}"
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A rendered data folder, which tests must not change."""
+    from genecis_study.mining.scenes import render_data
+
+    folder = tmp_path_factory.mktemp("scenes")
+    render_data(folder, scenes=90, n_templates=20, distractors=(2, 1))
+    return folder
+
+
+@pytest.fixture
+def album(tmp_path):
+    """A folder of six different photos."""
+    from genecis_study.mining.scenes import render_scene
+
+    (tmp_path / "album").mkdir()
+    for number in range(6):
+        render_scene(random.Random(number)).image.save(tmp_path / "album" / f"{number}.png")
+    return tmp_path / "album"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its status, stdout and stderr."""
+    from genecis_study.study.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

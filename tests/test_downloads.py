@@ -1,0 +1,78 @@
+import hashlib
+import io
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from genecis_study import InputError
+from genecis_study.common.downloads import SOURCES, Source, fetch
+
+BODY = bytes(range(256)) * 2000
+SHA256 = hashlib.sha256(BODY).hexdigest()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A loopback server that plays the faults in `server.faults`, one a request, and then behaves."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault = server.faults.pop(0) if server.faults else None
+            start = 0 if fault == "no ranges" else int(self.headers["Range"][6:-1])
+            server.starts.append(start)
+            body = bytes(len(server.body)) if fault == "wrong" else server.body[start:]
+            self.send_response(503 if fault == "503" else 206 if start else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:200_000] if fault == "cut" else b"" if fault == "503" else body)
+
+        def log_message(self, *arguments):
+            pass
+
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.body, server.faults, server.starts = BODY, [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("faults", [[], ["503"], ["wrong"], ["cut", "no ranges"], ["cut", "503", "cut"]])
+def test_a_download_survives_faults_and_is_not_repeated(server, tmp_path, faults):
+    server.faults, source = list(faults), Source(f"{server.url}/a.json", "x/a.json", SHA256)
+    assert fetch(source, tmp_path).read_bytes() == BODY == fetch(source, tmp_path).read_bytes()
+    assert len(server.starts) == len(faults) + 1
+
+
+def test_a_later_run_goes_on_where_the_download_stopped(server, tmp_path):
+    server.faults, source = ["cut"], Source(f"{server.url}/a.json", "a.json", SHA256)
+    with pytest.raises(InputError, match="Cannot download"):
+        fetch(source, tmp_path, retries=0)
+    assert not (tmp_path / "a.json").exists()
+    assert fetch(source, tmp_path).read_bytes() == BODY and server.starts[1] > 100_000
+
+
+def test_wrong_bytes_are_never_kept(server, tmp_path):
+    with pytest.raises(InputError, match="SHA256"):
+        fetch(Source(f"{server.url}/a.json", "a.json", "0" * 64), tmp_path)
+    assert not (tmp_path / "a.json").exists()
+
+
+def test_an_archive_is_checked_and_stays_in_its_folder(server, tmp_path):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
+        members.writestr("val/1.jpg", "photo")
+        members.writestr("../../outside.txt", "stray")
+    source, server.body = Source(f"{server.url}/val.zip", "coco/val"), archive.getvalue().replace(b"photo", b"phot0")
+    with pytest.raises(InputError, match="damaged"):
+        fetch(source, tmp_path)
+    server.body = archive.getvalue()
+    assert (fetch(source, tmp_path) / "1.jpg").read_text() == "photo" and not list(tmp_path.rglob("outside.txt"))
+
+
+def test_the_template_hashes_are_those_of_the_official_files(real_data):
+    for source in SOURCES["templates"]:
+        assert hashlib.sha256((real_data / source.target).read_bytes()).hexdigest() == source.sha256

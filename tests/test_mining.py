@@ -1,0 +1,117 @@
+import json
+import random
+from collections import Counter
+from itertools import product
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from genecis_study import InputError
+from genecis_study.mining.triplets import mine_triplets
+
+RATINGS = {"dog": 5.0, "cat": 4.9, "sofa": 4.8, "beach": 4.7, "rug": 4.8, "idea": 1.6, "xyzzy": -1.0}
+FACT = st.tuples(
+    st.sampled_from("abcdefg"),
+    st.sampled_from(["dog", "cat", "idea"]),
+    st.sampled_from(["on", "by"]),
+    st.sampled_from(list(RATINGS)),
+)
+
+
+def table(facts):
+    return pd.DataFrame(facts, columns=["image", "subject", "predicate", "object"])
+
+
+def passes(reference, target, threshold):
+    total = sum(round(100 * RATINGS[word]) for word in (reference[1], target[1], reference[3], target[3]))
+    return reference[0] != target[0] and reference[3] != target[3] and total > round(400 * threshold)
+
+
+def triples(frame):
+    return list(frame[["reference", "target", "condition"]].itertuples(index=False, name=None))
+
+
+@given(
+    st.lists(FACT, min_size=10, max_size=80),
+    st.integers(1, 4),
+    st.sampled_from([-1, 3, 4.8, 4.85]),
+    st.integers(1, 400),
+)
+def test_triplets_are_those_of_the_rule_written_naively(facts, min_images, threshold, n):
+    images = Counter(subject for _, subject in {fact[:2] for fact in facts})
+    expected = {
+        (a[0], b[0], f"{b[2]} {b[3]}")
+        for a, b in product(facts, facts)
+        if a[1] == b[1] and images[a[1]] >= min_images and passes(a, b, threshold)
+    }
+    if not expected:
+        with pytest.raises(InputError, match="no triplet"):
+            mine_triplets(table(facts), n, 0, min_images, threshold, RATINGS.get)
+        return
+    mined = triples(mine_triplets(table(facts), n, 0, min_images, threshold, RATINGS.get))
+    assert len(mined) == len(set(mined)) == min(n, len(expected)) and set(mined) <= expected
+
+
+@pytest.mark.parametrize(("size", "n", "repeats"), [(4000, 20_000, 1), (16, 1, 600)], ids=["drawn", "listed"])
+def test_triplets_are_distributed_as_by_a_rejection_loop(size, n, repeats):
+    rng, nouns = random.Random(0), list(RATINGS)[1:]
+    facts = [(str(i), "dog" if i % 4 else "cat", "on", rng.choices(nouns, [1, 9, 3, 2, 2, 1])[0]) for i in range(size)]
+    rows = {}
+    for fact in facts:
+        rows.setdefault(fact[1], {}).setdefault(fact[3], []).append(fact)
+    naive = Counter()
+    while naive.total() < 20_000:
+        reference = rng.choice(facts)  # one relation a photo, so subjects come in proportion to their photos
+        others = [group for noun, group in rows[reference[1]].items() if noun != reference[3]]
+        if passes(reference, target := rng.choice(rng.choice(others)), 4.8):
+            naive[reference[1], reference[3], target[3]] += 1
+    mined = pd.concat(mine_triplets(table(facts), n, seed, 1, 4.8, RATINGS.get) for seed in range(repeats))
+    ours = Counter(mined[["subject", "reference_object", "object"]].itertuples(index=False, name=None))
+    for cell in naive | ours:
+        share = naive[cell] / naive.total()
+        assert ours[cell] / len(mined) == pytest.approx(share, abs=4 * (2 * share / len(mined)) ** 0.5)
+
+
+def test_mine_is_seeded_and_says_when_too_few_exist(cli, scenes, tmp_path):
+    def mine(n, seed):
+        status, out, err = cli(
+            "mine", scenes / "train" / "captions.csv", "-n", n, "--seed", seed, "-o", tmp_path / "t.parquet"
+        )
+        assert (status, out) == (0, "")
+        return triples(pd.read_parquet(tmp_path / "t.parquet")), err
+
+    assert mine(50, 1)[0] == mine(50, 1)[0] != mine(50, 2)[0]
+    found, err = mine(10**9, 0)
+    assert f"Only {len(found):,} distinct triplets exist" in err
+    assert pq.read_schema(tmp_path / "t.parquet").metadata[b"genecis_study.triplets"] == b"1"
+
+
+def test_failures_name_the_cause_and_lose_nothing(cli, scenes, tmp_path):
+    (table := tmp_path / "few.csv").write_text("image,caption\na,a dog on a sofa\n")
+    (bare := tmp_path / "bare.txt").write_text("a dog on a sofa\n")
+    cli("mine", scenes / "train" / "captions.csv", "-n", 5, "-o", out := tmp_path / "t.parquet")
+    before = out.read_bytes(), table.read_bytes()
+    for source, target, cause in [
+        (table, out, "no triplet"),
+        (bare, out, "no image names"),
+        (tmp_path / "x.csv", out, "not exist"),
+        (table, table, "not replaced"),
+    ]:
+        status, _, err = cli("mine", source, "-o", target)
+        assert status == 1 and cause in err
+    assert before == (out.read_bytes(), table.read_bytes())
+
+
+def test_parse_prints_one_line_a_caption(cli, tmp_path):
+    (tmp_path / "a.txt").write_text("A BROWN DOG ON THE BEACH.\n\n🙂\n")
+    status, out, err = cli("parse", tmp_path / "a.txt")
+    first, *rest = map(json.loads, out.splitlines())
+    assert first == {
+        "caption": "A BROWN DOG ON THE BEACH.",
+        "relations": [["dog", "on", "beach"]],
+        "attributes": [["dog", "brown"]],
+    }
+    assert status == 0 and [line["caption"] for line in rest] == ["", "🙂"] and "2 have no relation" in err

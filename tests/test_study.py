@@ -1,0 +1,112 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+from genecis_study import InputError
+from genecis_study.common.records import read_record
+from genecis_study.common.settings import make_settings
+from genecis_study.study.experiments import record_baselines, record_training
+from genecis_study.study.figures import figure
+from genecis_study.study.steps import Study
+from genecis_study.study.tables import table
+
+
+def papermill(tmp_path, tiny, *arguments):
+    options = ["-p", "preset", "test", "-p", "model", tiny, "-p", "out", tmp_path]
+    command = [
+        Path(sys.executable).with_name("papermill"),
+        ROOT / "nbs" / "04_train_combiner.ipynb",
+        *arguments,
+        *options,
+    ]
+    return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_the_training_notebook_runs_alone_with_a_parameter_and_no_output_path(tmp_path, tiny):
+    done = papermill(tmp_path, tiny, "-p", "epochs", "2", "-p", "finetune", "false")
+    assert done.returncode == 0 and json.loads(done.stdout)["cells"], done.stderr
+    record = read_record(*tmp_path.glob("runs/*/results/training.*"))
+    assert record.numbers["history"][-1]["step"] == 2 * 128 // 32 and record.parameters["finetune"] is False
+
+
+def test_a_misspelt_notebook_parameter_is_an_error(tmp_path, tiny):
+    done = papermill(tmp_path, tiny, "out.ipynb", "-p", "epoch", "2")
+    assert done.returncode and "Did you mean 'epochs'?" in done.stderr
+
+
+def test_a_second_run_redoes_nothing_and_lost_figures_come_back(cli, tmp_path, tiny):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}
+
+    command = ["run", "--preset", "test", "--out", tmp_path, "-p", "model", tiny, "--only", "05"]
+    status, out, _ = cli(*command)
+    before = files()
+    assert status == 0 and "| Combiner |" in out and "rendered scenes; preset test" in out
+    assert cli(*command)[1] == out and files() == before
+    shutil.rmtree(tmp_path / "figures")
+    assert cli(*command)[1] == out and files().keys() == before.keys()
+    assert all(time == before[path] for path, time in files().items() if path.suffix == ".json")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["-p", "epoch", "2"], "Did you mean 'epochs'"),
+        (["-p", "epochs", "0"], "'epochs' cannot be '0'"),
+        (["--preset", "huge"], "no preset"),
+        (["--only", "99"], "does not name one notebook"),
+        (["--data", "."], "renders its own data"),
+        (["--preset", "small", "--data", "nowhere", "--only", "01"], "Flickr8k.token.txt do not exist"),
+    ],
+)
+def test_run_names_the_cause(cli, tmp_path, arguments, cause):
+    status, _, err = cli("run", "--out", tmp_path, *arguments)
+    assert status == 1 and cause in err and "Traceback" not in err
+
+
+@pytest.fixture
+def own(scenes, tmp_path, tiny):
+    """Makes the study of a user's own corpus, which a test may change."""
+    data = shutil.copytree(scenes, tmp_path / "data")
+    given = {
+        "captions": data / "train" / "captions.csv",
+        "templates": data / "rendered",
+        "benchmark_photos": data / "rendered",
+    }
+    given |= {"held_out": data / "train" / "held_out.txt", "distractors": (1, 1), "n_triplets": 200, "n_templates": 10}
+    return lambda: Study(make_settings("small", model=tiny, out=tmp_path, seeds=1, epochs=1, width=8, **given))
+
+
+def test_changed_captions_and_photos_never_give_a_stale_model(own, capsys):
+    first = own()
+    keys, photo = [record_training(first)[0].key], Path(first.corpus.pictures[first.triplets["target"][0]].path)
+    assert record_training(own())[0].key == keys[0]
+    first.settings.captions.write_text(first.settings.captions.read_text().replace("a tree", "a bush"))
+    keys.append(record_training(own())[0].key)
+    photo.write_bytes(b"<html>")
+    keys.append(record_training(own())[0].key)
+    assert len(set(keys)) == 3 and f"1 unreadable photos: {photo.name}" in capsys.readouterr().err
+    assert len(list(first.settings.run_dir.glob("results/earlier/training.*"))) == 2
+
+
+def test_tables_and_figures_come_from_the_records_alone(own):
+    study = own()
+    (study.settings.templates / "focus_attribute.json").unlink()
+    record_baselines(study, "benchmark")
+    shutil.rmtree(study.settings.templates)
+    shown = table(study.settings, "benchmark")
+    assert set(shown.iloc[:, 0]) == {"not run"} and "not run" not in set(shown.iloc[:, 1])
+    assert "Not run: focus attribute" in figure(study.settings, "benchmark").get_suptitle()
+
+
+def test_a_corpus_without_triplets_is_explained(own):
+    study = own()
+    study.settings.captions.write_text("image,caption\ntrain_0000.png,a dog\ntrain_0080.png,a cat\n")
+    with pytest.raises(InputError, match="no triplet"):
+        record_training(study)
