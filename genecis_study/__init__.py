@@ -17,6 +17,9 @@ _HOMES = {
     "mine": "mining.triplets",
     "build": "mining.builder",
     "evaluate": "retrieval.evaluation",
+    "search": "retrieval.index",
+    "Index": "retrieval.index",
+    "Explorer": "retrieval.explorer",
     "run": "study.runner",
 }
 

@@ -45,7 +45,7 @@ def server(monkeypatch):
 def test_a_download_survives_faults_and_is_not_repeated(server, tmp_path, faults):
     server.faults, source = list(faults), Source(f"{server.url}/a.json", "x/a.json", SHA256)
     assert fetch(source, tmp_path).read_bytes() == BODY == fetch(source, tmp_path).read_bytes()
-    assert len(server.starts) == len(faults) + 1
+    assert len(server.starts) == len(faults) + ("no ranges" not in faults)
 
 
 def test_a_later_run_goes_on_where_the_download_stopped(server, tmp_path):

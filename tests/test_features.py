@@ -78,7 +78,7 @@ Features({tiny!r}).encode([Picture(str(path)) for path in paths], CENTRE._replac
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == -signal.SIGKILL
     seen = []
     Features(tiny).encode(pictures_of(scenes / "rendered" / "images"), counting(seen))
-    assert len(seen) == 30 - 16
+    assert len(seen) == 30 - 8
 
 
 def test_a_large_matrix_is_mapped_and_whole():

@@ -197,6 +197,13 @@ def test_workers_and_batching_do_not_matter() -> None:
     assert [parse(caption) for caption in captions[::37]] == graphs[::37]
 
 
+def test_a_script_needs_no_main_guard(tmp_path) -> None:
+    script = "from genecis_study.mining.parser import parse_captions\n"
+    script += "print(len(list(parse_captions([f'{n} dogs' for n in range(600)], workers=2))))"
+    (tmp_path / "script.py").write_text(script)
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], timeout=120).split() == [b"600"]
+
+
 def test_bad_input_is_refused_at_the_call() -> None:
     with pytest.raises(InputError, match=r"Caption 2 has 10,001 characters"):
         parse_captions(["a dog", "x" * (MAX_CAPTION_CHARS + 1)])

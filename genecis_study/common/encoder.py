@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ class Encoder:
 
     def __init__(self, model: str, store: Store, tuned: Path | None = None) -> None:
         self.name, self.tuned, self.device = model, tuned, best_device()
+        self._loading = Lock()
         self.precision = "bf16" if has_fast_bf16(self.device) else "fp32"
         self.arguments: dict[str, Any] = json.loads(next(store.get("models", [model])) or "{}")
         if not self.arguments or not _files(self.arguments):
@@ -88,8 +90,13 @@ class Encoder:
         architecture = model.partition(":")[0].removesuffix("-quickgelu" if options else "")
         self.revision = fingerprint(architecture, options, content_keys(store, files))
 
-    @cached_property
+    @property
     def _loaded(self) -> tuple[Any, Any]:
+        with self._loading:  # the threads that prepare pictures all ask at once
+            return self._load
+
+    @cached_property
+    def _load(self) -> tuple[Any, Any]:
         import open_clip
         from safetensors.torch import load_file
 

@@ -42,13 +42,14 @@ CENTRE = View(
     lambda encoder, pixels: _rows(encoder.network.encode_image(torch.stack(pixels).to(encoder.device))),
 )
 
-# %% ../../nbs/lib/common/features.ipynb #d6a021d6
-def _prepared(encoder: Encoder, view: View, batches: list[list[Picture]]) -> Iterator[list[Tensor | InputError]]:
-    def prepare(picture: Picture) -> Tensor | InputError:
+# %% ../../nbs/lib/common/features.ipynb #6cd8d91f
+def _prepared(encoder: Encoder, view: View, batches: list[list[Picture]]) -> Iterator[list[Tensor | None]]:
+    def prepare(picture: Picture) -> Tensor | None:
         try:
-            return view.prepare(encoder, open_picture(picture, at_least=512))
-        except InputError as error:
-            return error
+            image = open_picture(picture, at_least=512)
+        except InputError:
+            return None
+        return view.prepare(encoder, image)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         ahead = pool.map(prepare, batches[0])
@@ -71,14 +72,14 @@ class Features:
     def encode(self, pictures: Sequence[Picture], view: View = CENTRE) -> tuple[list[str], dict[Picture, str]]:
         """Encode what the store lacks. Returns every picture's key, and the cause for each unreadable one."""
         keys, space = content_keys(self.store, pictures), self.space(view.name)
-        by_key, size = dict(zip(keys, pictures, strict=True)), 8 if self.encoder.device.type == "cpu" else 128
+        by_key, size = dict(zip(keys, pictures, strict=True)), 4 if self.encoder.device.type == "cpu" else 128
         todo, failed = self.store.missing(space, filter(None, keys)), set()
         batches = [todo[start : start + size] for start in range(0, len(todo), size)]
-        if batches and self.encoder.network:  # loaded here, before the threads need its preprocessing
+        if batches:
             prepared = _prepared(self.encoder, view, [[by_key[key] for key in batch] for batch in batches])
             with tqdm(total=len(todo), desc="Encoding photos", unit="photo", delay=1) as progress:
                 for batch, pixels in zip(batches, prepared, strict=True):
-                    good = {key: item for key, item in zip(batch, pixels, strict=True) if isinstance(item, Tensor)}
+                    good = {key: item for key, item in zip(batch, pixels, strict=True) if item is not None}
                     failed.update(set(batch) - set(good))
                     with torch.inference_mode(), self.encoder.autocast():
                         rows = view.embed(self.encoder, list(good.values())) if good else []

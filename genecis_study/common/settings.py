@@ -59,6 +59,8 @@ class Settings(Recipe):
     min_concreteness: Annotated[float, Field(ge=-1, le=5)] = 4.8
     n_templates: PositiveInt = 2000  # for each task that is built rather than read
     distractors: tuple[PositiveInt, PositiveInt] = (9, 5)  # of the two kinds, in built templates
+    calibration_photos: Annotated[int, Field(ge=10)] = 2000  # training photos on which the grounded method is fitted
+    more_captions: Location | None = None  # captions without photos, which widen its vocabulary
     seeds: PositiveInt = 1  # Combiners to train, from `seed` upwards
     run_name: str = ""  # the preset, and a hash of the parameters that differ from it
 
@@ -77,18 +79,19 @@ class Settings(Recipe):
         """Where this run's tables and figures go."""
         return self.out / "figures" / self.run_name
 
-# %% ../../nbs/lib/common/settings.ipynb #076595a1
-_CACHED: dict[str, Any] = {"lr": 1e-4, "width": 512, "near": 10, "reference_negatives": True}
+# %% ../../nbs/lib/common/settings.ipynb #e609b892
+_CACHED: dict[str, Any] = {"lr": 1e-4, "width": 512, "near": 30, "reference_negatives": True}
 _RENDERED = _CACHED | {"captions": "train/captions.csv", "held_out": "train/held_out.txt", "templates": "rendered"}
 _RENDERED |= {"benchmark_photos": ["rendered"]}
 PRESETS: dict[str, dict[str, Any]] = {
     "test": _RENDERED
     | {"scenes": 36, "n_triplets": 128, "n_templates": 12, "distractors": (1, 1), "min_images": 2}
     | {"epochs": 1, "batch_size": 32, "width": 32},
-    "demo": _RENDERED | {"scenes": 270, "n_triplets": 6000, "n_templates": 200, "epochs": 4},
+    "demo": _RENDERED | {"scenes": 270, "n_triplets": 6000, "n_templates": 200, "epochs": 4, "calibration_photos": 90},
     "small": _CACHED
     | {"captions": "flickr8k/Flickr8k.token.txt", "held_out": "flickr8k/Flickr_8k.devImages.txt"}
-    | {"templates": "genecis_reduced", "n_triplets": 40_000, "epochs": 4, "seeds": 3},
+    | {"templates": "genecis_reduced", "n_triplets": 40_000, "epochs": 4, "seeds": 3}
+    | {"more_captions": "cc3m/Validation_GCC-1.1.0-Validation.tsv"},
     "paper": {"download": True, "finetune": True},
 }
 
@@ -104,7 +107,7 @@ def make_settings(preset: str = "demo", **given: Any) -> Settings:
         raise InputError(f"Unknown parameter '{name}'. {hint}")
     given = {name: value for name, value in given.items() if value is not None}
     base: dict[str, Any] = {"preset": preset, "out": project_dir(), "data": project_dir() / "data"} | PRESETS[preset]
-    own_corpus = {"held_out": None} if "captions" in given else {}
+    own_corpus = {"held_out": None, "more_captions": None} if "captions" in given else {}
     if isinstance(given.get("benchmark_photos"), str | Path):
         given["benchmark_photos"] = [given["benchmark_photos"]]
     try:

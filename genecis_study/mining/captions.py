@@ -7,6 +7,7 @@ __all__ = ['CAPTION_NAMES', 'IMAGE_NAMES', 'Columns', 'read_caption_table']
 
 # %% ../../nbs/lib/mining/captions.ipynb #1592db06
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,19 @@ _URL_LAST = re.compile(r'\t"?https?://[^\t]*$')
 
 
 def _headerless(lines: list[str], path: Path) -> Columns | None:
-    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
-    if _URL_LAST.search(lines[first]):
+    sample = list(islice((line[:20_000] for line in lines if line.strip()), 20))
+    if not sample:
+        return None
+    if _URL_LAST.search(sample[0]):
         cells = [line.rstrip("\t").rpartition("\t") for line in lines if line.strip()]
         return [("caption", [c[0] if c[1] else c[2] for c in cells]), ("url", [c[2] if c[1] else "" for c in cells])]
-    if not (match := _NAME_FIRST.match(lines[first][:1000])):
+    if not (match := _NAME_FIRST.match(sample[0])) or 2 * sum(bool(_NAME_FIRST.match(x)) for x in sample) <= len(
+        sample
+    ):
         return None
     if match[1] == "\t":
         rows = [[*line.split("\t", 1), ""][:2] for line in lines if line.strip()]
-    elif len((rows := split_rows(lines, first, match[1], path))[0]) != 2:
+    elif len((rows := split_rows(lines, lines.index(sample[0]), match[1], path))[0]) != 2:
         return None
     return [("image", [re.sub(r"#\d+$", "", row[0]) for row in rows]), ("caption", [row[1] for row in rows])]
 

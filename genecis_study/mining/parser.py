@@ -7,14 +7,14 @@ __all__ = ['MAX_CAPTION_CHARS', 'parser_fingerprint', 'parse_captions', 'SceneGr
 
 # %% ../../nbs/lib/mining/parser.ipynb #2b671b85
 import multiprocessing
-import os
 import sys
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from importlib.metadata import version
 
+from loky import ProcessPoolExecutor, cpu_count
 from tqdm import tqdm
 
 from ..common.errors import InputError
@@ -47,10 +47,9 @@ _CAPTIONS_PER_WORKER = 4_000  # fewer do not pay for starting a process
 
 
 def _default_workers(n_captions: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if multiprocessing.current_process().daemon:  # such a process may not have children
         return 1
-    return max(1, min(cores, n_captions // _CAPTIONS_PER_WORKER))
+    return max(1, min(int(cpu_count()), n_captions // _CAPTIONS_PER_WORKER))
 
 
 def _hide_torch() -> None:
@@ -65,7 +64,7 @@ def _parse_all(captions: Sequence[str], workers: int) -> Generator[SceneGraph, N
         for batch in batches:
             yield from _parse_batch(batch)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_hide_torch)
+    pool = ProcessPoolExecutor(workers, initializer=_hide_torch, env={"OMP_NUM_THREADS": "1"})
     pending: deque[Future[list[SceneGraph]]] = deque()
     try:
         for batch in batches:
@@ -75,7 +74,7 @@ def _parse_all(captions: Sequence[str], workers: int) -> Generator[SceneGraph, N
         while pending:
             yield from pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(kill_workers=bool(pending))
 
 # %% ../../nbs/lib/mining/parser.ipynb #4b105aa2
 MAX_CAPTION_CHARS = 10_000
@@ -98,7 +97,6 @@ def parse_captions(captions: Sequence[str], workers: int | None = None) -> Itera
     """One scene graph for each caption, in order.
 
     By default a long input is spread over all usable cores; the graphs are the same for any number of `workers`.
-    Workers are spawned, so a script that calls this needs the usual `if __name__ == "__main__":` guard.
     """
     if isinstance(captions, str):
         raise InputError("parse_captions takes a list of captions, not one string.")

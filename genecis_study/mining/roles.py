@@ -62,7 +62,8 @@ BODY_PARTS = word_set(
 _LISTED = {
     Role.DETERMINER: """a an the this these those some several many few each every another any both all no neither his
         its their my our your her other one two three four five six seven eight nine ten multiple various numerous""",
-    Role.PRONOUN: """i you he she it we they me him us them itself himself herself themselves eachother something anything
+    Role.PRONOUN: """i you he she it we they me him us them itself himself herself themselves eachother
+        something anything
         everything nothing nobody none everyone anyone others ones what""",
     Role.AUXILIARY: "is are was were be been being am does do did will would could should may might must",
     Role.PREPOSITION: """on in at of with without by near under over above below behind beside besides between inside

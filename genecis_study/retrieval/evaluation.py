@@ -19,14 +19,19 @@ from ..common.settings import DEFAULT_MODEL
 from ..common.workspace import project_dir
 from ..mining.templates import read_templates
 from .benchmark import Benchmark, Method, assemble, load_benchmark, locate
+from .grounded import grounded_method
 from .methods import BASELINES, LABELS, VectorMethod, combiner_method
 from .recall import recall
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #4e4d75a4
-def make_method(name: str, features: Features, checkpoint: str | Path | None = None) -> Method:
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #d94cd3ff
+def make_method(
+    name: str, features: Features, checkpoint: str | Path | None = None, profile: str | Path | None = None
+) -> Method:
     """The method called `name`, on `features`."""
     if name in BASELINES:
         return VectorMethod(features, BASELINES[name])
+    if name == "grounded":
+        return grounded_method(profile, None if profile else features)
     if name != "combiner":
         raise InputError(f"There is no method '{name}'. Choose from {', '.join(LABELS)}.")
     if not checkpoint:
@@ -58,6 +63,7 @@ def evaluate(
     methods: Sequence[str] | dict[str, Method] = tuple(BASELINES),
     model: str = DEFAULT_MODEL,
     checkpoint: str | Path | None = None,
+    profile: str | Path | None = None,
     skip_unreadable: bool = False,
 ) -> list[dict[str, Any]]:
     """R@1, R@2 and R@3 in percent for each template file and method, with the photos under `images`."""
@@ -66,7 +72,7 @@ def evaluate(
     features = Features(model)
     if not isinstance(methods, dict):
         methods = {
-            name: make_method(name, features, checkpoint)
+            name: make_method(name, features, checkpoint, profile)
             for name in ([methods] if isinstance(methods, str) else methods)
         }
     for task, found in tasks if skip_unreadable else []:

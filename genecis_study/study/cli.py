@@ -69,12 +69,19 @@ def make_parser() -> argparse.ArgumentParser:
         "--skip-unreadable", action="store_true", help="score the templates that have all their photos"
     )
 
+    search = command("search", "find the photos in a folder that are like an image under a condition")
+    search.add_argument("photos", help="a folder, searched with its subfolders")
+    search.add_argument("--like", required=True, metavar="IMAGE", help="the reference")
+    search.add_argument("--condition", required=True, metavar="TEXT", help="such as 'on a beach' or 'same color'")
+    search.add_argument("-k", type=int, help="how many results (default: 10)")
+
     for one in (parse, mine, build):
         one.add_argument("--caption-column", metavar="NAME", help="the column that holds the captions")
     for one in (mine, build):
         one.add_argument("--image-column", metavar="NAME", help="the column that names the photos")
         one.add_argument("--seed", type=int, help="default: 0")
-    for one in (evaluate,):
+    for one in (evaluate, search):
+        one.add_argument("--profile", metavar="FILE", help="for the grounded method (default: the shipped one)")
         one.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -100,6 +107,8 @@ def _call(command: str, arguments: dict[str, Any]) -> None:
         sys.stdout.writelines(f"{json.dumps(graph)}\n" for graph in result)
     elif command == "evaluate":
         print(*_recall_lines(result), sep="\n")
+    elif command == "search":
+        sys.stdout.writelines(f"{hit['score']:.4f}\t{hit['path']}\n" for hit in result)
     elif command in ("build", "download"):
         print(*result, sep="\n")
     elif command == "run":

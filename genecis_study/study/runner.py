@@ -54,7 +54,7 @@ def _inputs(s: Settings, notebook: Path) -> str:
     data = [
         s.photos or (captions if captions.is_dir() else captions.parent),
         captions,
-        s.held_out and s.data / s.held_out,
+        *(s.data / path for path in (s.held_out, s.more_captions) if path),
     ]
     data += [s.data / folder for folder in (s.templates, *s.benchmark_photos)]
     weights = Path(s.model.partition(":")[2] or s.model)
@@ -81,7 +81,9 @@ def _execute(notebook: Path, output: Path, parameters: dict[str, Any]) -> None:
     except papermill.PapermillExecutionError as error:
         if error.ename == "InputError":
             raise InputError(error.evalue) from None
-        raise
+        if error.ename != "UnsupportedModelError":
+            raise
+        note(f"The rest of {notebook.stem} is not run: {error.evalue}")
 
 
 def run(preset: str = "demo", only: str | None = None, **parameters: Any) -> Settings:
