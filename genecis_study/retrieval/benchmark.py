@@ -53,7 +53,9 @@ class Benchmark:
     def rank(self, scores: Sequence[Array]) -> list[int]:
         """The rank of each target under `scores`."""
         rows = zip(scores, self.queries, self.targets, strict=True)
-        return [target_rank(row, int(np.searchsorted(query.candidates, target))) for row, query, target in rows]
+        return [
+            target_rank(np.asarray(row), int(np.searchsorted(query.candidates, target))) for row, query, target in rows
+        ]
 
     def ranks(self, method: Method) -> list[int]:
         """The rank that `method` gives each target."""
