@@ -43,7 +43,7 @@ RELATIONS = {
     "the lamp is in front of the sofa": "lamp|in front of|sofa",
     "a parrot on top of a wardrobe": "parrot|on top of|wardrobe",
     "several boats are moored next to a wooden pier in a harbour": "boat|moor next to|pier; boat|in|harbour",
-    "two goats staring at each other while standing on a rock": "goat|stand on|rock",
+    "two goats staring at each other while standing on a rock": "goat|stare at|goat; goat|stand on|rock",
     "a man in a red shirt is riding a bike": "man|in|shirt; man|ride|bike",
     "a woman in a green coat pushing a wheelbarrow": "woman|in|coat; woman|push|wheelbarrow",
     "a girl with a fox that holds a sock": "girl|with|fox; fox|hold|sock",

@@ -90,7 +90,7 @@ def test_scores_do_not_depend_on_order_and_search_agrees_with_the_benchmark(prof
 
 def test_region_evidence_equals_a_plain_softmax(profile, album):
     index = Index(album, method := grounded_method(profile))
-    (test,), (first, second) = make_tests(method.features, method.profile, ["kite"])["kite"], method.profile.head
+    (test,), (first, second) = make_tests(method.features, method.profile, ["kite"])["kite"], method.profile.region_head
     regions = torch.tensor(read_regions(method.features, index.gallery.keys)["regions"]).float()
     regions = torch.nn.functional.normalize(regions + regions @ first @ second.T, dim=-1)
     plain = (30 * regions @ torch.cat([test.region[None], method.profile.noun_vectors]).T).log_softmax(-1)[..., :1]

@@ -17,6 +17,8 @@ from ..mining.kinds import KIND_OF, standard_value
 from genecis_study.retrieval.concepts import (
     NOUN_PROMPTS,
     VALUE_PROMPTS,
+    corrected_text,
+    pooled,
     prompted,
     region_evidence,
     shown_concepts,
@@ -76,7 +78,7 @@ def _test(features: Features, profile: Profile, clause: Clause) -> Test:
         direction = value_directions(profile, vectors[0], KIND_OF.get(standard_value(clause.text.split()[-1])))
         return Test(clause, direction, direction)
     directions = unit(vectors - profile.noun_centre)
-    return Test(clause, directions[0], unit(directions.mean(0)))
+    return Test(clause, directions[0], corrected_text(unit(directions.mean(0)), profile.whole_head))
 
 # %% ../../nbs/lib/retrieval/gallery.ipynb #048711ae
 Rows = Tensor | slice
@@ -93,10 +95,13 @@ class Gallery:
         self.offsets = summaries.whole.sub_(profile.mean_picture)  # (pictures, dim), from the mean picture
         self.lengths = self.offsets.norm(dim=-1).clamp(min=1e-6)
 
-    def likeness(self, rows: Rows, source: "Gallery", reference: int) -> Tensor:
+    def likeness(self, rows: Rows, tests: Sequence[Test], source: "Gallery", reference: int) -> Tensor:
         """Evidence (rows, 2) that `rows` are like the picture `reference` of `source`."""
+        shown = source.shown[reference]
+        for test in (test for test in tests if test.clause.form == "shows"):
+            shown = shown * (1 - (self.profile.noun_vectors @ test.region / 0.6).clamp(0, 1))
         whole = self.offsets[rows] @ unit(source.offsets[reference]) / self.lengths[rows]
-        return torch.stack([self.shown[rows] @ source.shown[reference], whole], dim=-1)
+        return torch.stack([self.shown[rows] @ unit(shown), whole], dim=-1)
 
     def of_whole(self, rows: Rows, test: Test, source: "Gallery", reference: int) -> Tensor:
         """The whole pictures' evidence (rows,) for `test`."""
@@ -106,8 +111,7 @@ class Gallery:
 
     def of_regions(self, rows: Tensor, tests: Sequence[Test]) -> Tensor:
         """Each region's evidence (rows, regions, tests)."""
-        texts, (first, second) = torch.stack([test.region for test in tests], dim=1), self.profile.head
-        texts = texts + first @ (second.T @ texts)
+        texts = corrected_text(torch.stack([test.region for test in tests]), self.profile.region_head).T
         chunks = ([self.keys[row] for row in chunk.tolist()] for chunk in torch.split(rows, 32))
         products = torch.cat(
             [torch.from_numpy(read_regions(self.features, keys)["regions"]).float() @ texts for keys in chunks]
@@ -117,9 +121,9 @@ class Gallery:
     def evidence(self, rows: Tensor, tests: Sequence[Test], source: "Gallery", reference: int) -> Tensor:
         """All evidence (rows, 1 + tests, 2), likeness first."""
         found = torch.zeros(len(rows), 1 + len(tests), 2)
-        found[:, 0] = self.likeness(rows, source, reference)
+        found[:, 0] = self.likeness(rows, tests, source, reference)
         for place, test in enumerate(tests, 1):
             found[:, place, 1] = self.of_whole(rows, test, source, reference)
         if shows := [place for place, test in enumerate(tests, 1) if test.clause.form == "shows"]:
-            found[:, shows, 0] = self.of_regions(rows, [tests[place - 1] for place in shows]).amax(1)
+            found[:, shows, 0] = pooled(self.of_regions(rows, [tests[place - 1] for place in shows]))
         return found

@@ -48,7 +48,7 @@ def best_rows(
     sample = gallery.evidence(rows[:SAMPLE], tests, reference, 0)
     if len(rows) > SAMPLE + shortlist:
         rough = torch.zeros(len(gallery.keys), 1 + len(tests), 2)
-        rough[:, 0] = gallery.likeness(slice(None), reference, 0)
+        rough[:, 0] = gallery.likeness(slice(None), tests, reference, 0)
         for place, test in enumerate(tests, 1):
             rough[:, place, 1] = gallery.of_whole(slice(None), test, reference, 0)
             if test.clause.form == "shows":
