@@ -90,11 +90,11 @@ def test_scores_do_not_depend_on_order_and_search_agrees_with_the_benchmark(prof
 
 def test_region_evidence_equals_a_plain_softmax(profile, album):
     index = Index(album, method := grounded_method(profile))
-    (test,), (first, second) = make_tests(method.features, method.profile, ["kite"])["kite"], method.profile.region_head
+    (test,) = make_tests(method.features, method.profile, ["kite"])["kite"]
     regions = torch.tensor(read_regions(method.features, index.gallery.keys)["regions"]).float()
-    regions = torch.nn.functional.normalize(regions + regions @ first @ second.T, dim=-1)
-    plain = (30 * regions @ torch.cat([test.region[None], method.profile.noun_vectors]).T).log_softmax(-1)[..., :1]
-    assert second.any() and torch.allclose(index.gallery.of_regions(torch.arange(6), [test]), plain, atol=0.05)
+    regions = torch.nn.functional.normalize(regions, dim=-1)
+    plain = (20 * regions @ torch.cat([test.region[None], method.profile.noun_vectors]).T).log_softmax(-1)[..., :1]
+    assert torch.allclose(index.gallery.of_regions(torch.arange(6), [test]), plain, atol=0.05)
 
 
 def test_the_shortlist_keeps_the_exact_best(profile, scenes, monkeypatch):

@@ -17,7 +17,6 @@ from ..mining.kinds import KIND_OF, standard_value
 from genecis_study.retrieval.concepts import (
     NOUN_PROMPTS,
     VALUE_PROMPTS,
-    corrected_text,
     pooled,
     prompted,
     region_evidence,
@@ -78,7 +77,7 @@ def _test(features: Features, profile: Profile, clause: Clause) -> Test:
         direction = value_directions(profile, vectors[0], KIND_OF.get(standard_value(clause.text.split()[-1])))
         return Test(clause, direction, direction)
     directions = unit(vectors - profile.noun_centre)
-    return Test(clause, directions[0], corrected_text(unit(directions.mean(0)), profile.whole_head))
+    return Test(clause, directions[0], unit(directions.mean(0)))
 
 # %% ../../nbs/lib/retrieval/gallery.ipynb #048711ae
 Rows = Tensor | slice
@@ -111,7 +110,7 @@ class Gallery:
 
     def of_regions(self, rows: Tensor, tests: Sequence[Test]) -> Tensor:
         """Each region's evidence (rows, regions, tests)."""
-        texts = corrected_text(torch.stack([test.region for test in tests]), self.profile.region_head).T
+        texts = torch.stack([test.region for test in tests], dim=1)
         chunks = ([self.keys[row] for row in chunk.tolist()] for chunk in torch.split(rows, 32))
         products = torch.cat(
             [torch.from_numpy(read_regions(self.features, keys)["regions"]).float() @ texts for keys in chunks]

@@ -115,7 +115,7 @@ class Index:
             return None
         picture = self._picture(path)
         evidence = picture.of_regions(torch.tensor([0]), tests)[0]  # (regions, tests)
-        heat = (evidence - evidence.amax(0)).exp().amax(1).numpy()
+        heat = (2 * (evidence - evidence.amax(0))).exp().amax(1).numpy()
         return np.asarray(heat[read_regions(picture.features, picture.keys)["layout"][0]])
 
 

@@ -37,8 +37,6 @@ class Profile:
     noun_vectors: Tensor  # (nouns, dim), relative to `noun_centre`
     noun_centre: Tensor  # (dim,)
     value_vectors: Tensor  # (values, dim)
-    region_head: Tensor  # (2, dim, rank): a low-rank correction to region vectors
-    whole_head: Tensor  # the same for whole pictures
     concept_mix: Tensor  # (3, nouns): weights of region and whole evidence, and an offset, that give z-scores
     value_spread: Tensor  # (values,)
     mean_picture: Tensor  # (dim,)

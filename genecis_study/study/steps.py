@@ -232,7 +232,7 @@ class Study:
 
         def fit(path: Path) -> None:
             corpora = [self.graphs, *([scene_graphs(read_captions(more))] if more else [])]
-            fit_profile(self.features, corpora, pictures, tasks, without).save(path)
+            fit_profile(self.features, corpora, list(pictures.values()), tasks, without).save(path)
 
         files = [Picture(str(one)) for one in ([more, *sorted(more.rglob("*"))] if more else [])]
         data = (
