@@ -58,6 +58,20 @@ def test_flickr_tokens(tmp_path):
     assert read(tmp_path, "a.token.txt", 'a.jpg#0\t" x\na.jpg#1\ttext\n') == [["a.jpg", '" x'], ["a.jpg", "text"]]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'Exported today\n\na.jpg#0\tx "y"\nb.jpg#0\tz\n',
+        '"a.jpg#0"\t"x ""y"""\n"b.jpg#0"\t"z"\n',
+        'a.jpg#0 \tx "y"\t\nb.jpg#0\tz\t\n',
+        'x "y"\ta.jpg\nz\tb.jpg\n',
+        'a.jpg,"x ""y"""\nb.jpg,z\n',
+    ],
+)
+def test_a_headerless_file_as_spreadsheets_save_it(tmp_path, content):
+    assert read(tmp_path, "a.txt", content) == [["a.jpg", 'x "y"'], ["b.jpg", "z"]]
+
+
 def test_every_line_of_conceptual_captions_is_one_caption(tmp_path):
     captions = ['" a dog', "text", 'a cat "', '"quoted"', "a\u2028b"]
     content = "".join(f"{caption}\thttp://example.org/{number}.jpg\n" for number, caption in enumerate(captions))

@@ -185,6 +185,10 @@ def test_two_things_of_one_name_can_be_related_but_nothing_to_itself() -> None:
     assert found == [(("dog", "chase", "dog"),), (("goat", "stare at", "goat"),), ()]
 
 
+def test_non_breaking_spaces_separate_words() -> None:
+    assert parse("a\u00a0dog\u00a0on\u00a0a\u00a0sofa").relations == (("dog", "on", "sofa"),)
+
+
 def test_long_coordinations_give_boundedly_many_relations() -> None:
     left, right = (" and ".join(f"the {kind}{n} box" for n in range(200)) for kind in ("toy", "tool"))
     assert 0 < len(parse(f"{left} on {right}").relations) <= MAX_GROUP**2

@@ -17,7 +17,15 @@ import pyarrow.parquet as pq
 
 from ..common.errors import InputError, listed
 from ..common.pictures import SUFFIXES
-from ..common.tables import column_key, find_header, parse_json, pick_column, read_text, split_rows
+from genecis_study.common.tables import (
+    column_key,
+    find_header,
+    parse_json,
+    pick_column,
+    read_text,
+    split_rows,
+    split_tabs,
+)
 
 # %% ../../nbs/lib/mining/captions.ipynb #56277d5b
 CAPTION_NAMES = frozenset({"caption", "captions", "text", "txt", "sentence", "description", "comment", "alt_text"})
@@ -30,32 +38,35 @@ IMAGE_NAMES = (
 )
 Columns = list[tuple[str, list[Any]]]
 
-# %% ../../nbs/lib/mining/captions.ipynb #fbd5cee0
-_NAME_FIRST = re.compile(rf'"?[^\t]*?(?:{"|".join(map(re.escape, sorted(SUFFIXES)))})(?:#\d+)?"?([\t,;|])', re.I)
-_URL_LAST = re.compile(r'\t"?https?://[^\t]*$')
+# %% ../../nbs/lib/mining/captions.ipynb #e032792e
+_NAME = rf'"?[^\t]*?(?:{"|".join(map(re.escape, sorted(SUFFIXES)))})(?:#\d+)? *"?'
+_LAYOUTS = [  # how a line starts, its delimiter, and the positions of the image and the caption
+    (r'[^\t]*\t *"?https?://', "\t", 1, 0),
+    *((_NAME + re.escape(delimiter), delimiter, 0, 1) for delimiter in "\t,;|"),
+    (rf"[^\t]*\t{_NAME}(?:\t|$)", "\t", 1, 0),
+]
 
 
 def _headerless(lines: list[str], path: Path) -> Columns | None:
-    sample = list(islice((line[:20_000] for line in lines if line.strip()), 20))
-    if not sample:
-        return None
-    if _URL_LAST.search(sample[0]):
-        cells = [line.rstrip("\t").rpartition("\t") for line in lines if line.strip()]
-        return [("caption", [c[0] if c[1] else c[2] for c in cells]), ("url", [c[2] if c[1] else "" for c in cells])]
-    if not (match := _NAME_FIRST.match(sample[0])) or 2 * sum(bool(_NAME_FIRST.match(x)) for x in sample) <= len(
-        sample
-    ):
-        return None
-    if match[1] == "\t":
-        rows = [[*line.split("\t", 1), ""][:2] for line in lines if line.strip()]
-    elif len((rows := split_rows(lines, lines.index(sample[0]), match[1], path))[0]) != 2:
-        return None
-    return [("image", [re.sub(r"#\d+$", "", row[0]) for row in rows]), ("caption", [row[1] for row in rows])]
+    sample = list(islice((line for line in lines if line.strip()), 30))
+    for pattern, delimiter, image, caption in _LAYOUTS:
+        fitting = [line for line in sample if re.match(pattern, line[:20_000], re.IGNORECASE)]
+        if 2 * len(fitting) <= len(sample):
+            continue
+        first = lines.index(fitting[0])  # what comes before it is a title, or a header
+        if first and find_header(lines[:first], CAPTION_NAMES.union(*IMAGE_NAMES)):
+            return None
+        rows = split_tabs(lines[first:]) if delimiter == "\t" else split_rows(lines, first, delimiter, path)
+        if delimiter != "\t" and len(rows[0]) > 2:
+            return None
+        names = [re.sub(r"#\d+$", "", [*row, ""][image].strip()) for row in rows]
+        return [("image", names), ("caption", [[*row, ""][caption] for row in rows])]
+    return None
 
 
 def _delimited(path: Path, wanted: frozenset[str]) -> Columns:
     lines = read_text(path).removesuffix("\n").split("\n")
-    if columns := _headerless(lines, path):
+    if wanted == CAPTION_NAMES and (columns := _headerless(lines, path)):
         return columns
     header = find_header(lines, wanted)
     if path.suffix.lower() == ".txt":  # a list of captions may well contain the word "text"

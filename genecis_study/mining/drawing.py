@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['draw_graph']
 
-# %% ../../nbs/lib/mining/drawing.ipynb #ce712e23
+# %% ../../nbs/lib/mining/drawing.ipynb #2721e68d
+import textwrap
+
 from matplotlib.figure import Figure
 
-from ..common.plots import BLUE, ORANGE, new_figure
+from ..common.plots import BLUE, ORANGE, literal, new_figure
 from .parser import parse_captions
 
 # %% ../../nbs/lib/mining/drawing.ipynb #5db85071
@@ -18,17 +20,19 @@ def draw_graph(caption: str) -> Figure:
     place = {entity: position for position, entity in enumerate(graph.entities)}
     reach = max((abs(place[subject] - place[other]) for subject, _, other in graph.relations), default=1)
     figure = new_figure(max(6, 1.7 * len(place)), 1.9 + 0.45 * reach)
-    figure.suptitle(caption, wrap=True)
+    figure.suptitle(literal(textwrap.fill(caption, 90)))
     axes = figure.add_subplot(xlim=(-0.6, max(len(place), 1) - 0.4), ylim=(-0.3, 0.25 * reach + 0.2), aspect="equal")
     axes.set_axis_off()
     for entity, x in place.items():
-        axes.text(x, 0, entity, ha="center", va="center", color="white", bbox={"boxstyle": "round", "color": BLUE})
+        axes.text(
+            x, 0, literal(entity), ha="center", va="center", color="white", bbox={"boxstyle": "round", "color": BLUE}
+        )
         values = ", ".join(value for noun, value in graph.attributes if noun == entity)
-        axes.text(x, -0.14, values, ha="center", va="top", color=ORANGE, weight="bold")
+        axes.text(x, -0.14, literal(values), ha="center", va="top", color=ORANGE, weight="bold")
     for subject, predicate, other in graph.relations:
         start, end = place[subject], place[other]
         arrow = {"arrowstyle": "-|>", "color": "0.3", "connectionstyle": f"arc3,rad={-0.45 if end > start else 0.45}"}
         axes.annotate("", (end, 0.08), (start, 0.08), arrowprops=arrow)
         top = 0.08 + 0.225 * abs(end - start)
-        axes.text((start + end) / 2, top, predicate, ha="center", va="center", backgroundcolor="white")
+        axes.text((start + end) / 2, top, literal(predicate), ha="center", va="center", backgroundcolor="white")
     return figure

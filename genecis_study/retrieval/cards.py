@@ -14,7 +14,7 @@ from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 
 from ..common.errors import InputError
 from ..common.pictures import open_picture
@@ -24,7 +24,8 @@ from ..common.store import Array
 # %% ../../nbs/lib/retrieval/cards.ipynb #7d5416e6
 def spotlight(image: Image.Image, heat: Array) -> Image.Image:
     """`image`, darkened where `heat` is near 0."""
-    mask = Image.fromarray(np.uint8(60 + 195 * heat)).resize(image.size, Image.Resampling.BICUBIC)
+    mask = Image.fromarray(np.uint8(100 + 155 * heat)).resize(image.size, Image.Resampling.BICUBIC)
+    mask = mask.filter(ImageFilter.GaussianBlur(max(image.size) / 60))
     return Image.composite(image, Image.new("RGB", image.size, "#101030"), mask)
 
 # %% ../../nbs/lib/retrieval/cards.ipynb #71a9839c

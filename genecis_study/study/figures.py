@@ -13,21 +13,26 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from ..common.plots import new_figure
+from ..common.plots import BLUE, literal, new_figure
+from ..common.records import Record
 from ..common.settings import Settings
 from ..common.workspace import writing
 from ..retrieval.recall import mean_over_tasks
 from .tables import hits, load_records, recalls, title
 
-# %% ../../nbs/lib/study/figures.ipynb #756555d9
+# %% ../../nbs/lib/study/figures.ipynb #59cd7460
+def _title(what: str, record: Record) -> str:
+    return literal(title(what, record))
+
+
 def _conditions(settings: Settings) -> Figure:
     record, drawn = load_records(settings, "conditions")[0], new_figure(9, 3.6)
     counts = pd.Series(record.numbers).sort_values(ascending=False, kind="stable")
     tail, top = drawn.subplots(1, 2)
     sns.lineplot(x=np.arange(1, len(counts) + 1), y=counts.to_numpy(), ax=tail)
     tail.set(xscale="log", yscale="log", xlabel="Rank of the condition", ylabel="Triplets")
-    sns.barplot(x=counts.to_numpy()[:12], y=counts.index[:12], ax=top).set(xlabel="Triplets", ylabel="")
-    drawn.suptitle(title(f"{len(counts):,} conditions in {counts.sum():,} triplets", record))
+    sns.barplot(x=counts.to_numpy()[:12], y=counts.index[:12].map(literal), ax=top).set(xlabel="Triplets", ylabel="")
+    drawn.suptitle(_title(f"{len(counts):,} conditions in {counts.sum():,} triplets", record))
     return drawn
 
 # %% ../../nbs/lib/study/figures.ipynb #2fe3e857
@@ -42,24 +47,22 @@ def _training(settings: Settings) -> Figure:
     baseline = mean_over_tasks(list(hits(load_records(settings, "validation"))["sum"].values()))[0]
     validation.legend(handles=[validation.axhline(baseline, color="0.3", linestyle="--", label="Image + Text")])
     validation.set(xlabel="Step", ylabel="Mean R@1 on held-out captions (%)")
-    drawn.suptitle(title("Training the Combiner", records[0]))
+    drawn.suptitle(_title("Training the Combiner", records[0]))
     return drawn
 
 # %% ../../nbs/lib/study/figures.ipynb #537a5943
 def _bars(settings: Settings, kind: str) -> Figure:
     records = load_records(settings, kind)
     rows = recalls(records, records[0].name).query("k == 1")
-    drawn = new_figure(max(7, 2.5 + 1.9 * rows["task"].nunique()), 1.4 + 0.36 * rows["method"].nunique())
+    drawn = new_figure(max(8, 2.5 + 1.9 * rows["task"].nunique()), 1.4 + 0.36 * rows["method"].nunique())
     panels = drawn.subplots(1, max(rows["task"].nunique(), 1), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (task, part) in zip(panels, rows.groupby("task", sort=False), strict=False):
-        sns.barplot(part, x="recall", y="method", hue="method", legend=False, ax=axes)
+        sns.barplot(part, x="recall", y="method", color=BLUE, ax=axes)
         whiskers = [(part["recall"] - part["low"]).clip(lower=0), (part["high"] - part["recall"]).clip(lower=0)]
         axes.errorbar(part["recall"], range(len(part)), xerr=whiskers, fmt="none", color="0.15", capsize=2)
         axes.set(title=task.replace("_", " "), xlabel="R@1 (%)", ylabel="")
     absent = [task.replace("_", " ") for task, result in records[0].numbers.items() if result["not_run"]]
-    drawn.suptitle(
-        title("R@1 with 95% intervals", records[0]) + (f"\nNot run: {', '.join(absent)}" if absent else ""), wrap=True
-    )
+    drawn.suptitle(_title("R@1 with 95% intervals", records[0]) + (f"\nNot run: {', '.join(absent)}" if absent else ""))
     return drawn
 
 
