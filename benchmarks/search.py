@@ -7,7 +7,6 @@ demo's scenes). They go into a scratch cache, which a fresh process then searche
 """
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from genecis_study import Index
@@ -69,16 +69,15 @@ def measure(scratch: Path) -> None:
     opening, features = time.perf_counter() - start, index.method.features
     references = [scratch / "photos" / f"{number}.jpg" for number in range(len(CONDITIONS))]
     index.query(references[0], "something to load the model")
-    times, found = [], []
+    times, found, peak = [], [], 0
     for reference, condition in zip(references, CONDITIONS, strict=True):
         start = time.perf_counter()
         found.append({hit["path"] for hit in index.query(reference, condition)})
         times.append(1000 * (time.perf_counter() - start))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        peak = max(peak, psutil.Process().memory_info().rss / 1e9)
     print(f"{SIZE:,} photos: {features.store.path.stat().st_size / SIZE / 1000:.1f} kB each, opened in {opening:.1f} s")
-    print(
-        f"query with a new condition: median {np.median(times):.0f} ms, slowest {max(times):.0f} ms, peak {peak:.2f} GB"
-    )
+    print(f"new conditions: median {np.median(times):.0f} ms, slowest {max(times):.0f} ms, {peak:.2f} GB resident")
+    print("each query:", *(f"{one:.0f}" for one in times))
     kept = []
     for reference, condition, paths in zip(references, CONDITIONS, found, strict=True):
         (key,), rows = content_keys(features.store, [Picture(str(reference))]), torch.arange(SIZE)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NOUN_PROMPTS', 'VALUE_PROMPTS', 'SHARPNESS', 'unit', 'prompted', 'region_evidence', 'pooled', 'noun_evidence',
-           'Summaries', 'summarise', 'shown_concepts']
+           'shown', 'Summaries', 'summarise']
 
 # %% ../../nbs/lib/retrieval/concepts.ipynb #1ec0520d
 import hashlib
@@ -59,14 +59,19 @@ def noun_evidence(regions: Tensor, nouns: Tensor) -> tuple[Tensor, Tensor, Tenso
     rivals = logits.logsumexp(-1)
     return pooled(region_evidence(logits, rivals[..., None])), scales, rivals
 
+# %% ../../nbs/lib/retrieval/concepts.ipynb #26fcf501
+def shown(concepts: Tensor, nouns: Tensor) -> Tensor:
+    """How much pictures show of the `nouns` at these places in the vocabulary, from `concepts` (nouns, pictures)."""
+    return concepts.to(torch.float32, copy=True).sub_(0.5).relu_().mul_((nouns[:, None] + 30) ** -0.5)
+
 # %% ../../nbs/lib/retrieval/concepts.ipynb #faab6d7a
 @dataclass(frozen=True)
 class Summaries:
     """Pictures as the grounded method compares them."""
 
-    keys: Sequence[str]
     whole: Tensor  # (pictures, dim)
-    concepts: Tensor  # (pictures, nouns): z-scores against the calibration photos
+    concepts: Tensor  # (nouns, pictures), since a query reads few nouns: z-scores against the calibration photos
+    lengths: Tensor  # (pictures,): of the vector of what each picture shows
     scales: Tensor  # (pictures, regions)
     rivals: Tensor  # (pictures, regions)
 
@@ -85,13 +90,12 @@ def summarise(features: Features, profile: Profile, keys: Sequence[str]) -> Summ
         concepts = of_regions * evidence + of_whole * (whole @ profile.noun_vectors.T) + offset
         packed = torch.cat([whole, concepts, scales, rivals], dim=1).half().numpy()
         features.store.put(space, zip(batch, (row.tobytes() for row in packed), strict=True))
-    packed_rows = torch.from_numpy(features.store.matrix(space, keys, np.float16))
-    sizes = [len(profile.noun_centre), len(profile.nouns), N_REGIONS, N_REGIONS]
-    whole, concepts, scales, rivals = torch.split(packed_rows, sizes, dim=1)
-    return Summaries(keys, whole.float(), concepts, scales.float(), rivals.float())
-
-# %% ../../nbs/lib/retrieval/concepts.ipynb #1fa79bea
-def shown_concepts(concepts: Tensor) -> Tensor:
-    """Unit vectors of what pictures show, from their `concepts`."""
-    shown = concepts.to(torch.float32, copy=True).sub_(0.5).relu_().mul_((torch.arange(concepts.shape[1]) + 30) ** -0.5)
-    return functional.normalize(shown, dim=-1, out=shown)
+    sizes, count = [len(profile.noun_centre), len(profile.nouns), N_REGIONS, N_REGIONS], len(keys)
+    whole, scales, rivals, lengths = (torch.empty(count, size) for size in (sizes[0], N_REGIONS, N_REGIONS, 1))
+    by_noun = torch.empty(sizes[1], count, dtype=torch.float16)
+    for start in range(0, count, 1024):
+        part = slice(start, start + 1024)
+        stored = torch.from_numpy(features.store.matrix(space, keys[part], np.float16))
+        whole[part], by_noun.T[part], scales[part], rivals[part] = parts = torch.split(stored, sizes, dim=1)
+        lengths[part, 0] = shown(parts[1].T, torch.arange(sizes[1])).norm(dim=0).clamp(min=1e-6)
+    return Summaries(whole, by_noun, lengths[:, 0], scales, rivals)

@@ -20,7 +20,7 @@ from genecis_study.retrieval.concepts import (
     pooled,
     prompted,
     region_evidence,
-    shown_concepts,
+    shown,
     summarise,
     unit,
 )
@@ -90,23 +90,32 @@ class Gallery:
         self.features, self.profile, self.keys = features, profile, keys
         summaries = summarise(features, profile, keys)
         self.concepts, self.scales, self.rivals = summaries.concepts, summaries.scales, summaries.rivals
-        self.shown = shown_concepts(summaries.concepts)
-        self.offsets = summaries.whole.sub_(profile.mean_picture)  # (pictures, dim), from the mean picture
-        self.lengths = self.offsets.norm(dim=-1).clamp(min=1e-6)
+        self.shown_lengths = summaries.lengths
+        self.lengths = summaries.whole.sub_(profile.mean_picture).norm(dim=-1).clamp(min=1e-6)
+        self.offsets = summaries.whole.half()  # (pictures, dim), from the mean picture
+
+    def _products(self, rows: Rows, vectors: Tensor) -> Tensor:
+        if isinstance(rows, slice) and vectors.ndim == 1:  # three times as fast, and precise enough for a shortlist
+            return (self.offsets[rows] @ vectors.half()).float()
+        return torch.cat([part.float() @ vectors.t() for part in torch.split(self.offsets[rows], 1024)])
 
     def likeness(self, rows: Rows, tests: Sequence[Test], source: "Gallery", reference: int) -> Tensor:
         """Evidence (rows, 2) that `rows` are like the picture `reference` of `source`."""
-        shown = source.shown[reference]
+        wanted = shown(source.concepts[:, reference, None], torch.arange(len(self.concepts)))[:, 0]
         for test in (test for test in tests if test.clause.form == "shows"):
-            shown = shown * (1 - (self.profile.noun_vectors @ test.region / 0.6).clamp(0, 1))
-        whole = self.offsets[rows] @ unit(source.offsets[reference]) / self.lengths[rows]
-        return torch.stack([self.shown[rows] @ unit(shown), whole], dim=-1)
+            wanted *= 1 - (self.profile.noun_vectors @ test.region / 0.6).clamp(0, 1)
+        concepts, wanted = self.concepts[:, rows], unit(wanted)
+        shared = torch.zeros(concepts.shape[1])
+        for nouns in torch.split(wanted.nonzero()[:, 0], 2**20 // len(shared) + 1):  # in pieces that fit the cache
+            shared += wanted[nouns] @ shown(concepts[nouns], nouns)
+        whole = self._products(rows, unit(source.offsets[reference].float())) / self.lengths[rows]
+        return torch.stack([shared / self.shown_lengths[rows], whole], dim=-1)
 
     def of_whole(self, rows: Rows, test: Test, source: "Gallery", reference: int) -> Tensor:
         """The whole pictures' evidence (rows,) for `test`."""
         if test.clause.form != "same":
-            return self.offsets[rows] @ test.whole
-        return unit(self.offsets[rows] @ test.whole.T) @ unit(test.whole @ source.offsets[reference])
+            return self._products(rows, test.whole)
+        return unit(self._products(rows, test.whole)) @ unit(test.whole @ source.offsets[reference].float())
 
     def of_regions(self, rows: Tensor, tests: Sequence[Test]) -> Tensor:
         """Each region's evidence (rows, regions, tests)."""

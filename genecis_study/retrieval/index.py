@@ -22,15 +22,13 @@ from .gallery import Gallery, Test, make_tests
 from .grounded import SAMPLE, Grounded, grounded_method
 from .regions import REGIONS, read_regions
 
-# %% ../../nbs/lib/retrieval/index.ipynb #2b988fa8
-SHORTLIST = 768
+# %% ../../nbs/lib/retrieval/index.ipynb #5d97ed9c
+SHORTLIST = 512
 
 
 def _guess(gallery: Gallery, test: Test, of_whole: Tensor, sample: Tensor, known: Tensor) -> Tensor:
     related = (gallery.profile.noun_vectors @ test.region).argsort(descending=True)[:16]
-    clues = torch.cat(
-        [gallery.concepts[:, related].float(), 30 * of_whole[:, None], torch.ones(len(of_whole), 1)], dim=1
-    )
+    clues = torch.cat([gallery.concepts[related].float(), 30 * of_whole[None], torch.ones(1, len(of_whole))]).T
     seen = clues[sample]
     guess: Tensor = clues @ torch.linalg.solve(seen.T @ seen + 0.1 * torch.eye(seen.shape[1]), seen.T @ known)
     return guess + (guess[sample] - known).std() * (-1 if test.clause.negated else 1)
