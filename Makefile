@@ -1,5 +1,5 @@
 BIN := .venv/bin
-CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda))
+CONDA := $(firstword $(shell for tool in micromamba mamba conda; do command -v $$tool; done))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup study lab export test bench
