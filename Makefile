@@ -1,5 +1,5 @@
 BIN := .venv/bin
-CONDA := $(firstword $(shell for tool in micromamba mamba conda; do command -v $$tool; done))
+CONDA := $(firstword $(shell for tool in micromamba mamba conda; do command -v $$tool || true; done))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup study lab export test bench
