@@ -35,7 +35,11 @@ def make_method(
     if name != "combiner":
         raise InputError(f"There is no method '{name}'. Choose from {', '.join(LABELS)}.")
     if not checkpoint:
-        trained = [path for path in project_dir().glob("runs/*/combiner.safetensors") if path.parent.name != "test"]
+        trained = [
+            path
+            for path in project_dir().glob("runs/*/combiner.safetensors")
+            if not path.parent.name.startswith("test")
+        ]
         if not trained:
             raise InputError("No Combiner has been trained here. Run `genecis-study run`, or give --checkpoint.")
         checkpoint = max(trained, key=lambda path: path.stat().st_mtime)
