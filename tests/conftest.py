@@ -30,23 +30,24 @@ def real_data():
     return folder
 
 
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def save_model(folder, vision):
     """The name of a real open_clip model with small random weights."""
     import open_clip
     import torch
     from safetensors.torch import save_file
 
-    config = {
-        "embed_dim": 16,
-        "vision_cfg": {"image_size": 32, "layers": 2, "width": 32, "head_width": 16, "patch_size": 8},
-        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
-    }
-    folder = tmp_path_factory.mktemp("model")
+    text = {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1}
+    config = {"embed_dim": 16, "vision_cfg": {"image_size": 32} | vision, "text_cfg": text}
+    folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
     save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     return f"local-dir:{folder}"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), {"layers": 2, "width": 32, "head_width": 16, "patch_size": 8})
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,8 @@ def test_intervals_equal_scipy(hits):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_scores_equal_a_loop_that_encodes_every_template(tiny, scenes, task):
+def test_scores_equal_a_loop_that_encodes_every_template(tiny, scenes, task, monkeypatch):
+    monkeypatch.setattr("genecis_study.common.encoder.has_fast_bf16", lambda device: False)  # as the loop is
     model, _, preprocess = open_clip.create_model_and_transforms(tiny)
     folder, ranks = scenes / "rendered", {"image": [], "text": [], "sum": []}
 

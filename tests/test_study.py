@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, save_model
 
 from genecis_study import InputError
 from genecis_study.common.records import read_record
@@ -52,6 +52,12 @@ def test_a_second_run_redoes_nothing_and_lost_figures_come_back(cli, tmp_path, t
     shutil.rmtree(tmp_path / "figures")
     assert cli(*command)[1] == out and files().keys() == before.keys()
     assert all(time == before[path] for path, time in files().items() if path.suffix == ".json")
+
+
+def test_a_resnet_runs_the_paper_s_methods_and_says_that_grounded_is_not_run(cli, tmp_path):
+    model = save_model(tmp_path / "model", {"layers": [1, 1, 1, 1], "width": 8})
+    status, out, err = cli("run", "--preset", "test", "--out", tmp_path, "-p", "model", model, "--only", "05")
+    assert status == 0 and "| Combiner |" in out and "Grounded" not in out and "Not run: The grounded method" in err
 
 
 @pytest.mark.parametrize(
