@@ -117,7 +117,7 @@ def test_a_search_from_folder_to_next_reference(page, album, tmp_path):
     expect(shelf(page, "Grounded")).not_to_contain_text("0.png")
 
 
-def test_failures_by_task_and_condition(page):
+def test_failures_by_task_and_condition(page, tmp_path):
     page.get_by_label("Method", exact=True).select_option(label="Image + Text")
     page.get_by_label("Task", exact=True).select_option(label="focus_object")
     expect(page.get_by_text("focus_object: “").first).to_be_visible()
@@ -126,3 +126,4 @@ def test_failures_by_task_and_condition(page):
     conditions.select_option(index=conditions.locator("option").count() - 1)
     expect(page.get_by_text(f"focus_object: “{last.partition(':')[0]}”").first).to_be_visible()
     expect(page.get_by_text(", the target").first).to_be_visible()
+    page.screenshot(path=tmp_path / "failures.png")

@@ -66,8 +66,8 @@ def concept_mix(of_regions: Tensor, of_whole: Tensor) -> Tensor:
 # %% ../../nbs/lib/retrieval/fitting.ipynb #7e4ae14d
 def fit_fusion(evidence: Sequence[Tensor], targets: Sequence[int], used: Tensor, conjunction: bool) -> Tensor:
     """Weights and offsets (2, 3) from each template's `evidence` (candidates, 2, 2); only `used` (2, 2) is weighed."""
-    padded, scale = pad_sequence(list(evidence), batch_first=True), used / _spread(torch.cat(list(evidence)))
-    scale *= torch.cat(list(evidence)).ne(0).any(0)
+    padded, flat = pad_sequence(list(evidence), batch_first=True), torch.cat(list(evidence))
+    scale = used / _spread(flat) * flat.ne(0).any(0)
     absent = torch.arange(padded.shape[1]) >= torch.tensor([len(one) for one in evidence])[:, None]
     free = torch.zeros(2, 3, requires_grad=True)
     optimizer = torch.optim.LBFGS([free], max_iter=100, line_search_fn="strong_wolfe")

@@ -60,11 +60,13 @@ def make_tests(features: Features, profile: Profile, conditions: Sequence[str]) 
 
 
 def _texts(clause: Clause) -> list[tuple[str, Sequence[str]]]:
-    if clause.form != "shows":
-        return [(clause.text, VALUE_PROMPTS)] * (clause.form == "is")
-    return [(clause.text, NOUN_PROMPTS)] + [(f"{clause.predicate} a {clause.text}", VALUE_PROMPTS[1:2])] * bool(
-        clause.predicate
-    )
+    if clause.form == "same":
+        return []
+    if clause.form == "is":
+        return [(clause.text, VALUE_PROMPTS)]
+    if clause.predicate:
+        return [(clause.text, NOUN_PROMPTS), (f"{clause.predicate} a {clause.text}", VALUE_PROMPTS[1:2])]
+    return [(clause.text, NOUN_PROMPTS)]
 
 
 def _test(features: Features, profile: Profile, clause: Clause) -> Test:

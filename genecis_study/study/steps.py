@@ -21,7 +21,7 @@ from ..common.features import Features
 from ..common.photos import Photos
 from ..common.pictures import Picture
 from ..common.settings import Recipe, Settings, notebook_settings
-from ..common.store import Store, content_keys
+from ..common.store import content_keys
 from ..common.workspace import cache_dir, cached, code_fingerprint, fingerprint
 from ..mining.annotations import from_graphs
 from ..mining.builder import build_templates
@@ -127,7 +127,7 @@ class Study:
         return {name: picture for name, picture in pictures.items() if picture not in unreadable}
 
     def _keys(self, pictures: dict[str, Picture]) -> list[str]:
-        return content_keys(Store(), list(pictures.values()))
+        return content_keys(self.features.store, list(pictures.values()))
 
     @cached_property
     def held_out_pictures(self) -> dict[str, Picture]:
@@ -190,7 +190,10 @@ class Study:
     @cached_property
     def training_key(self) -> str:
         """A hash of everything but the recipe that a Combiner depends on."""
-        photos, validation = self._keys(self.training_pictures), [one.fingerprint(Store()) for one in self.validation]
+        photos, validation = (
+            self._keys(self.training_pictures),
+            [one.fingerprint(self.features.store) for one in self.validation],
+        )
         return fingerprint(
             self.triplets_file.stem, photos, validation, self.features.space(""), code_fingerprint(*_TRAINER)
         )
@@ -238,8 +241,8 @@ class Study:
         data = (
             self.graphs_key,
             self._keys(pictures),
-            content_keys(Store(), files),
-            [one.fingerprint(Store()) for one in tasks],
+            content_keys(self.features.store, files),
+            [one.fingerprint(self.features.store) for one in tasks],
         )
         return cached(
             "profiles.safetensors",
