@@ -38,3 +38,4 @@ test: setup
 bench: setup
 	$(BIN)/python benchmarks/mining.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/compose.py

@@ -20,6 +20,10 @@ _HOMES = {
     "search": "retrieval.index",
     "Index": "retrieval.index",
     "Explorer": "retrieval.explorer",
+    "compose": "stitch.composing",
+    "compose_batch": "stitch.cases",
+    "Compositor": "stitch.compositor",
+    "Editor": "stitch.editor",
     "run": "study.runner",
 }
 

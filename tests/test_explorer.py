@@ -1,78 +1,24 @@
 """The search notebook, run in JupyterLab and used through Chromium."""
 
-import os
-import secrets
 import shutil
-import socket
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
-from conftest import ROOT
-from playwright.sync_api import expect, sync_playwright
+from browser import lab, needs_chromium, upload
+from playwright.sync_api import expect
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH")
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
-    shutil.copy(ROOT / "nbs" / "08_search.ipynb", home)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR"]
-    environment = (
-        os.environ
-        | {"IN_TEST": "1", "JUPYTER_PREFER_ENV_PATH": "1"}
-        | {name: str(home / f".{name}") for name in folders}
-    )
-    command = [
-        Path(sys.executable).with_name("jupyter-lab"),
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        f"--port={port}",
-    ]
-    command += [f"--IdentityProvider.token={token}", "--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None"]
-    command += [
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    with (
-        subprocess.Popen(command, cwd=home, env=environment, stderr=subprocess.DEVNULL) as lab,
-        sync_playwright() as playwright,
-    ):
-        try:
-            for _ in range(300):
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.2)
-            page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(
-                viewport={"width": 1400, "height": 4200}
-            )
-            expect.set_options(timeout=120_000)
-            page.goto(f"http://127.0.0.1:{port}/lab/tree/08_search.ipynb?token={token}")
-            expect(page.get_by_text("| Idle")).to_be_visible()
-            page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
-            expect(page.get_by_label("Failures on")).to_be_visible(timeout=400_000)
-            yield page
-        finally:
-            lab.terminate()
+    with lab("08_search.ipynb", tmp_path_factory.mktemp("lab")) as page:
+        expect(page.get_by_label("Failures on")).to_be_visible(timeout=400_000)
+        yield page
 
 
 def open_folder(page, folder):
     page.get_by_label("Folder", exact=True).fill(str(folder))
     page.get_by_role("button", name="Open", exact=True).click()
-
-
-def upload(page, path):
-    with page.expect_file_chooser() as chooser:
-        page.locator("button.widget-upload").click()
-    chooser.value.set_files(path)
 
 
 def shelf(page, title):
@@ -110,9 +56,9 @@ def test_a_search_from_folder_to_next_reference(page, album, tmp_path):
     expect(shelf(page, "Grounded")).to_contain_text("0.png")
 
     (tmp_path / "broken.jpg").write_text("<html>")
-    upload(page, tmp_path / "broken.jpg")
+    upload(page, "Upload", tmp_path / "broken.jpg")
     expect(page.get_by_text("broken.jpg: it is empty or not a picture")).to_be_visible()
-    upload(page, shutil.copy(album / "0.png", tmp_path / "mine.png"))
+    upload(page, "Upload", shutil.copy(album / "0.png", tmp_path / "mine.png"))
     expect(shelf(page, "Reference")).to_contain_text("mine.png")
     expect(shelf(page, "Grounded")).not_to_contain_text("0.png")
 

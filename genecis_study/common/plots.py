@@ -13,10 +13,10 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import seaborn as sns
 from matplotlib.figure import Figure
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from .errors import InputError
-from .pictures import Picture, open_picture
+from .pictures import Picture, on_white, open_picture
 
 # %% ../../nbs/lib/common/plots.ipynb #0a6dcc69
 BLUE, ORANGE, GREEN, RED = (sns.color_palette("colorblind").as_hex()[index] for index in range(4))
@@ -38,9 +38,13 @@ def new_figure(width: float, height: float) -> Figure:
 class Tile(NamedTuple):
     """A picture in a grid."""
 
-    picture: Picture
+    picture: Picture | Image.Image
     label: str = ""
     frame: str | None = None  # a colour
+
+    def image(self, at_least: int) -> Image.Image:
+        """The pixels to show."""
+        return open_picture(self.picture, at_least) if isinstance(self.picture, Picture) else on_white(self.picture)
 
 
 def picture_grid(rows: Sequence[Sequence[Tile]], title: str) -> Figure:
@@ -52,7 +56,7 @@ def picture_grid(rows: Sequence[Sequence[Tile]], title: str) -> Figure:
         for column, tile in enumerate(tiles):
             axes = figure.add_subplot(len(rows), columns, row * columns + column + 1, xticks=[], yticks=[])
             try:
-                axes.imshow(ImageOps.contain(open_picture(tile.picture, at_least=256), (256, 256)))
+                axes.imshow(ImageOps.contain(tile.image(256), (256, 256)))
             except InputError:
                 axes.text(0.5, 0.5, "unreadable", ha="center")
             axes.set_title(literal(textwrap.fill(tile.label, 26, max_lines=3, placeholder="…")), fontsize=8)

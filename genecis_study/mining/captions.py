@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..common.errors import InputError, listed
+from ..common.errors import InputError, listed, note
 from ..common.pictures import SUFFIXES
 from genecis_study.common.tables import (
     column_key,
@@ -53,9 +53,11 @@ def _headerless(lines: list[str], path: Path) -> Columns | None:
         fitting = [line for line in sample if re.match(pattern, line[:20_000], re.IGNORECASE)]
         if 2 * len(fitting) <= len(sample):
             continue
-        first = lines.index(fitting[0])  # what comes before it is a title, or a header
+        first = lines.index(fitting[0])  # what comes before it is a title, a header, or a row that names no photo
         if first and find_header(lines[:first], CAPTION_NAMES.union(*IMAGE_NAMES)):
             return None
+        if above := [f"'{line.strip()[:60]}'" for line in lines[:first] if line.strip(f"{delimiter} ")]:
+            note(f"{path}: took {listed(above)} for a title, since it names no photo.")
         rows = split_tabs(lines[first:]) if delimiter == "\t" else split_rows(lines, first, delimiter, path)
         if delimiter != "\t" and len(rows[0]) > 2:
             return None

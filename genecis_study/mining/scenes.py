@@ -9,6 +9,7 @@ __all__ = ['SIZE', 'SUBJECTS', 'COLORS', 'PROPS', 'PLACES', 'cut_out', 'Scene', 
 import json
 import random
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class Scene(NamedTuple):
 
     image: Image.Image
     mask: Image.Image
+    backdrop: Image.Image  # the picture without its subject
     captions: list[str]
     objects: list[dict[str, Any]]  # COCO annotations, with names for category ids
 
@@ -74,14 +76,14 @@ def render_scene(rng: random.Random) -> Scene:
         x, y = slot * 74 + rng.randint(0, 74 - sprite.width), horizon + rng.randint(12, 28) - sprite.height
         image.paste(sprite, (x, y), sprite)
         objects.append({"category_id": prop, "bbox": [x, y, *sprite.size]})
-    sprite = cut_out(SUBJECTS[subject], rng.randint(88, 108), color)
+    backdrop, sprite = image.copy(), cut_out(SUBJECTS[subject], rng.randint(88, 108), color)
     sprite = ImageOps.mirror(sprite) if rng.random() < 0.5 else sprite
     x, y = rng.randint(5, SIZE - 5 - sprite.width), SIZE - rng.randint(3, 12) - sprite.height
     image.paste(sprite, (x, y), sprite)
     mask.paste(sprite.getchannel("A"), (x, y))
     objects.append({"category_id": subject, "bbox": [x, y, *sprite.size], "attributes": [color]})
     captions = [f"{_a(f'{color} {subject}')} {phrase}", *(f"{_a(subject)} near {_a(prop)}" for prop in props)]
-    return Scene(image, mask, captions, objects)
+    return Scene(image, mask, backdrop, captions, objects)
 
 # %% ../../nbs/lib/mining/scenes.ipynb #a9558e6b
 def _render(folder: Path, count: int, seed: str) -> dict[str, Scene]:
@@ -94,6 +96,18 @@ def _render(folder: Path, count: int, seed: str) -> dict[str, Scene]:
     return scenes
 
 
+def _write_cases(folder: Path, scenes: list[Scene]) -> None:
+    """Each scene's subject, to be placed in the next one's backdrop."""
+    folder.mkdir()
+    rows = []
+    for number, (scene, following) in enumerate(pairwise(scenes)):
+        pictures = {"background": following.backdrop, "object": scene.image, "mask": scene.mask}
+        for role, picture in pictures.items():
+            picture.save(folder / f"{role}_{number}.png")
+        rows.append({role: f"{role}_{number}.png" for role in pictures} | {"box": "62,120,162,205"})
+    pd.DataFrame(rows).to_csv(folder / "cases.csv", index=False)
+
+
 def render_data(folder: Path, scenes: int, n_templates: int, distractors: tuple[int, int]) -> None:
     """Write a corpus of `scenes` scenes, and a benchmark of a third as many, into `folder`."""
     train = _render(folder / "train", scenes, "train")
@@ -101,6 +115,7 @@ def render_data(folder: Path, scenes: int, n_templates: int, distractors: tuple[
     pd.DataFrame(rows, columns=["image", "caption"]).to_csv(folder / "train" / "captions.csv", index=False)
     (folder / "train" / "held_out.txt").write_text("\n".join(list(train)[: scenes // 3]))
     test = _render(folder / "rendered", scenes // 3, "test")
+    _write_cases(folder / "composites", list(test.values())[:4])
     coco = {
         "images": [{"id": name, "file_name": name} for name in test],
         "categories": [{"id": name, "name": name} for name in [*PLACES, *SUBJECTS, *PROPS]],

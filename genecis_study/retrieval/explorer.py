@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/lib/retrieval/explorer.ipynb #e5a8f1ff
-import tempfile
+# %% ../../nbs/lib/retrieval/explorer.ipynb #244b042c
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,13 @@ import ipywidgets as widgets
 import numpy as np
 from IPython.display import display
 
+from ..common.cards import card, shelf, show, text, working
 from ..common.errors import InputError, listed
 from ..common.pictures import Picture, open_picture
 from ..common.plots import BLUE, Tile
 from ..common.store import content_keys
+from ..common.uploads import Upload
 from .benchmark import Method, Query
-from .cards import card, shelf, show, text, working
 from .conditions import read_condition
 from .grounded import Grounded, grounded_method
 from .index import Index
@@ -36,7 +36,7 @@ class Explorer:
     def __init__(
         self, folder: str | Path = "", method: Grounded | None = None, others: dict[str, Method] | None = None
     ) -> None:
-        self.method, self.uploads, self.page = method or grounded_method(), tempfile.TemporaryDirectory(), 0
+        self.method, self.page = method or grounded_method(), 0
         self.others: dict[str, Method] = {
             LABELS[name]: VectorMethod(self.method.features, mix) for name, mix in BASELINES.items()
         }
@@ -48,7 +48,7 @@ class Explorer:
         self.condition = widgets.Text(
             description="Condition", placeholder="on a beach, same color, without people", **wide
         )
-        self.upload = widgets.FileUpload(description="Upload", accept="image/*,.heic")
+        self.upload = Upload("Upload", lambda path: self.choose(str(path)))
         tick = partial(widgets.Checkbox, indent=False, layout={"width": "120px"})
         self.heat = tick(value=True, description="Heat map")
         self.ticks = {name: tick(value=name == "Grounded", description=name) for name in ["Grounded", *self.others]}
@@ -60,7 +60,6 @@ class Explorer:
             button.on_click(lambda _, action=actions[name]: action())
         for control in [self.condition, self.heat, *self.ticks.values()]:
             control.observe(lambda _: self._search_if_ready(), "value")
-        self.upload.observe(self._uploaded, "value")
         rows = [[self.folder, buttons["Open"]], [self.chosen, self.choices], [buttons["More photos"], self.upload]]
         rows += [[self.condition, buttons["Search"]], [*self.ticks.values(), self.heat]]
         self.view = widgets.VBox([*map(widgets.HBox, rows), self.status, self.progress, self.results])
@@ -108,13 +107,6 @@ class Explorer:
 
     def _card(self, path: str, label: str, heat: Any = None) -> Any:
         return card(Tile(Picture(path), label), heat, partial(self.choose, path))
-
-    def _uploaded(self, change: Any) -> None:
-        for file in change["new"]:
-            path = Path(tempfile.mkdtemp(dir=self.uploads.name), Path(file["name"]).name)
-            path.write_bytes(file["content"])
-            self.upload.value = ()  # so that the same file can be uploaded again
-            self.choose(str(path))
 
     def choose(self, path: str) -> None:
         """Make the photo `path` the reference."""

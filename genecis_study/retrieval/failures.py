@@ -13,9 +13,9 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
+from ..common.cards import card, shelf, show, working
 from ..common.store import Array
 from .benchmark import Benchmark, Method
-from .cards import card, shelf, show, working
 from .retrievals import retrieval_row
 
 # %% ../../nbs/lib/retrieval/failures.ipynb #c54d603a

@@ -20,7 +20,9 @@ from ..common.errors import InputError, note
 # %% ../../nbs/lib/study/cli.ipynb #50379eb8
 def make_parser() -> argparse.ArgumentParser:
     """The parser of all commands."""
-    parser = argparse.ArgumentParser(prog="genecis-study", description="Conditional image similarity, step by step.")
+    parser = argparse.ArgumentParser(
+        prog="genecis-study", description="Conditional image similarity and object compositing."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -75,10 +77,33 @@ def make_parser() -> argparse.ArgumentParser:
     search.add_argument("--condition", required=True, metavar="TEXT", help="such as 'on a beach' or 'same color'")
     search.add_argument("-k", type=int, help="how many results (default: 10)")
 
+    compose = command("compose", "place an object in a photo")
+    compose.add_argument("background")
+    compose.add_argument("object", help="a cut-out with transparency, or a photo with --mask")
+    compose.add_argument(
+        "--box", required=True, metavar="X0,Y0,X1,Y1", help="where it goes, in pixels from the top left"
+    )
+    compose.add_argument("--mask", metavar="FILE", help="white on the object")
+    compose.add_argument("-o", "--out", required=True, metavar="FILE", help="a PNG, JPEG, WebP or TIFF")
+
+    batch = command("compose-batch", "compose every case of a table")
+    batch.add_argument("table", help="a CSV with the columns background, object, x0, y0, x1, y1 and optionally mask")
+    batch.add_argument("-o", "--out", required=True, metavar="DIR")
+
+    for one in (compose, batch):
+        one.add_argument("--geometry", metavar="S", help="how far to set the object upright, 0 to 1 (default: 1)")
+        one.add_argument("--harmonise", metavar="S", help="how far to adapt its colours, 0 to 2 (default: 1)")
+        one.add_argument("--shadow", metavar="S", help="how dark its shadow is, 0 to 2 (default: 1)")
+        one.add_argument("--steps", metavar="N", help="of the sampler (default: 1, or 50 for Stable Diffusion)")
+        one.add_argument(
+            "--guidance", metavar="G", help="the weight of the content adaptor (default: 0, or 5 for Stable Diffusion)"
+        )
+        one.add_argument("--model", metavar="DIR", help="a trained compositor (default: the shipped one)")
     for one in (parse, mine, build):
         one.add_argument("--caption-column", metavar="NAME", help="the column that holds the captions")
     for one in (mine, build):
         one.add_argument("--image-column", metavar="NAME", help="the column that names the photos")
+    for one in (mine, build, compose, batch):
         one.add_argument("--seed", type=int, help="default: 0")
     for one in (evaluate, search):
         one.add_argument("--profile", metavar="FILE", help="for the grounded method (default: the shipped one)")
@@ -100,7 +125,7 @@ def _recall_lines(rows: list[dict[str, Any]]) -> list[str]:
 
 def _call(command: str, arguments: dict[str, Any]) -> None:
     as_json, parameters = arguments.pop("json", False), dict(arguments.pop("p", []))
-    result = getattr(genecis_study, command)(**arguments | parameters)
+    result = getattr(genecis_study, command.replace("-", "_"))(**arguments | parameters)
     if as_json:
         print(json.dumps(result, indent=1))
     elif command == "parse":
@@ -109,7 +134,7 @@ def _call(command: str, arguments: dict[str, Any]) -> None:
         print(*_recall_lines(result), sep="\n")
     elif command == "search":
         sys.stdout.writelines(f"{hit['score']:.4f}\t{hit['path']}\n" for hit in result)
-    elif command in ("build", "download"):
+    elif command in ("build", "download", "compose-batch"):
         print(*result, sep="\n")
     elif command == "run":
         if "only" not in arguments or "05" in arguments["only"] or "evaluate" in arguments["only"]:
@@ -119,7 +144,11 @@ def _call(command: str, arguments: dict[str, Any]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    arguments = vars(make_parser().parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if "--box" in words[:-1]:  # argparse would take a box that starts left of the picture for an option
+        at = words.index("--box")
+        words[at : at + 2] = [f"--box={words[at + 1]}"]
+    arguments = vars(make_parser().parse_args(words))
     try:
         _call(arguments.pop("command"), arguments)
         sys.stdout.flush()

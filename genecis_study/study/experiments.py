@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['record', 'record_conditions', 'record_ranks', 'record_baselines', 'record_combiners', 'record_grounded',
-           'record_benchmark', 'record_validation', 'record_recipes', 'record_ingredients', 'record_training']
+           'record_benchmark', 'record_validation', 'record_recipes', 'record_ingredients', 'history',
+           'record_training']
 
 # %% ../../nbs/lib/study/experiments.ipynb #edadf0a3
 import filecmp
@@ -84,7 +85,11 @@ def record_ranks(
     """The ranks that `method` gives: on the benchmark if `kind` is "benchmark", and otherwise on validation."""
     on_benchmark = kind == "benchmark"
     benchmarks: Sequence[Benchmark] = study.benchmarks if on_benchmark else study.validation
-    source = study.source(benchmark=True) if on_benchmark else f"templates from held-out captions of {study.source()}"
+    source = (
+        study.source(study.settings.templates)
+        if on_benchmark
+        else f"templates from held-out captions of {study.source()}"
+    )
     data = source, fingerprint([one.fingerprint(study.features.store) for one in benchmarks])
 
     def numbers() -> dict[str, Any]:
@@ -157,8 +162,9 @@ def _keep(weights: Path, study: Study, name: str) -> None:
         with writing(copy) as scratch:
             shutil.copyfile(weights, scratch)
 
-# %% ../../nbs/lib/study/experiments.ipynb #2a7d2170
-def _history(folder: Path) -> Any:
+# %% ../../nbs/lib/study/experiments.ipynb #3e819473
+def history(folder: Path) -> Any:
+    """The curves of the training whose result is in `folder`."""
     return json.loads((folder / "history.json").read_text())
 
 
@@ -167,7 +173,7 @@ def record_training(study: Study) -> list[Record]:
     records, data = [], (study.source(), study.training_key)
     for recipe in _recipes(study):
         folder = study.trained(recipe)
-        records.append(record(study, "training", "combiner", data, folder.name, partial(_history, folder), recipe))
+        records.append(record(study, "training", "combiner", data, folder.name, partial(history, folder), recipe))
     record_baselines(study, "validation")
     _keep(study.trained(study.settings.recipe) / "combiner.safetensors", study, "combiner")
     return records

@@ -57,13 +57,19 @@ def _inputs(s: Settings, notebook: Path) -> str:
         *(s.data / path for path in (s.held_out, s.more_captions) if path),
     ]
     data += [s.data / folder for folder in (s.templates, *s.benchmark_photos)]
-    weights = Path(s.model.partition(":")[2] or s.model)
+    objects = s.data / s.objects
+    data += [objects, s.data / s.test_objects, (s.data / s.cases).parent]
+    data += [s.object_photos or objects.parent.parent] if objects.is_file() else []
+    weights = [
+        Path(name.partition(":")[2] or name) for name in map(str, (s.model, s.guide_model, s.sd_model, s.compositor))
+    ]
     packages = [sorted(path.name for path in Path(folder).glob("*.dist-info")) for folder in sys.path]
-    listing = _listing(notebook, Path(str(files("genecis_study"))), weights, *data)
+    listing = _listing(notebook, Path(str(files("genecis_study"))), *weights, *data)
     return fingerprint(s.model_dump(mode="json"), cache_dir(), packages, listing)
 
 
-def _execute(notebook: Path, output: Path, parameters: dict[str, Any]) -> None:
+def _execute(notebook: Path, output: Path, parameters: dict[str, Any], alone: bool) -> bool:
+    """Run `notebook`, and say whether it ran to its end."""
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of settings that a notebook does not list
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, not the user's default one
     try:
@@ -79,11 +85,13 @@ def _execute(notebook: Path, output: Path, parameters: dict[str, Any]) -> None:
                 config=config,
             )
     except papermill.PapermillExecutionError as error:
-        if error.ename == "InputError":
+        if error.ename == "InputError" or (alone and error.ename == "MissingDataError"):
             raise InputError(error.evalue) from None
-        if error.ename != "UnsupportedModelError":
+        if error.ename not in ("UnsupportedModelError", "MissingDataError"):
             raise
         note(f"The rest of {notebook.stem} is not run: {error.evalue}")
+        return False
+    return True
 
 
 def run(preset: str = "demo", only: str | None = None, **parameters: Any) -> Settings:
@@ -101,7 +109,8 @@ def run(preset: str = "demo", only: str | None = None, **parameters: Any) -> Set
                 continue
             note(f"{notebook.stem}: running")
             stamp.unlink(missing_ok=True)
-            _execute(notebook, output, settings.model_dump(mode="json", include=given | {"preset"}))
+            if not _execute(notebook, output, settings.model_dump(mode="json", include=given | {"preset"}), bool(only)):
+                continue
             stamp.write_text(json.dumps({"inputs": inputs, "outputs": [str(output), *before | _outputs(settings)]}))
             note(f"{notebook.stem}: done in {time.monotonic() - start:.0f} s")
     return settings
@@ -110,5 +119,5 @@ def run(preset: str = "demo", only: str | None = None, **parameters: Any) -> Set
 def _outputs(s: Settings) -> set[str]:
     return {
         str(path)
-        for path in [*s.figure_dir.glob("[!.]*"), *s.run_dir.glob("results/*.json"), *s.run_dir.glob("*.safetensors")]
+        for path in [*s.figure_dir.glob("[!.]*"), *s.run_dir.glob("results/*.json"), *s.run_dir.rglob("*.safetensors")]
     }
