@@ -24,6 +24,10 @@ _HOMES = {
     "compose_batch": "stitch.cases",
     "Compositor": "stitch.compositor",
     "Editor": "stitch.editor",
+    "survey": "stitch.survey_page",
+    "open_picture": "common.pictures",
+    "compare": "study.comparing",
+    "plan": "study.planning",
     "run": "study.runner",
 }
 

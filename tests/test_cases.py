@@ -34,6 +34,7 @@ def table(tmp_path):
         "pics\\007.png; pics\\NA é.png;10,0;20;60;70;0,5;x;\r\n;;;\r\n",
         "shadow\tbox\tobject\tbackground\tmask\n.5\t10 20 60 70\tpics/NA é.png\t./pics/007.png\t",
         'sep=,\n"background","object","box","shadow"\n"pics/007.png","pics/NA é.png","(10, 20, 60, 70)","0.50"\n',
+        CLEAN.replace("10,", "１０,"),
         CLEAN.replace("é", "e\u0301"),
     ],
 )
@@ -63,6 +64,7 @@ def test_a_batch_equals_single_calls_and_rows_win_over_options(cli, table, tmp_p
         (CLEAN.replace("60,70", "5,70"), "case 1: The box"),
         (HEAD + ROW + "a.png\n" + ROW + "A.png\n", "both be written"),
         (HEAD + ROW + "a.png\n" + ROW + "007.png\n", "overwrite the input"),
+        (CLEAN.replace("60,70", "1.200,70"), "thousands or a decimal"),
         (HEAD + ROW + "../a.png\n", "within the output folder"),
     ],
 )

@@ -1,8 +1,6 @@
 import hashlib
 import io
-import threading
 import zipfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -11,34 +9,6 @@ from genecis_study.common.downloads import SOURCES, Source, fetch
 
 BODY = bytes(range(256)) * 2000
 SHA256 = hashlib.sha256(BODY).hexdigest()
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """A loopback server that plays the faults in `server.faults`, one a request, and then behaves."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            fault = server.faults.pop(0) if server.faults else None
-            start = 0 if fault == "no ranges" else int(self.headers["Range"][6:-1])
-            server.starts.append(start)
-            body = bytes(len(server.body)) if fault == "wrong" else server.body[start:]
-            self.send_response(503 if fault == "503" else 206 if start else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body[:200_000] if fault == "cut" else b"" if fault == "503" else body)
-
-        def log_message(self, *arguments):
-            pass
-
-    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.body, server.faults, server.starts = BODY, [], []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("faults", [[], ["503"], ["wrong"], ["cut", "no ranges"], ["cut", "503", "cut"]])

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import InputError
+from .errors import InputError, UnsupportedModelError, downloading
 from .pictures import Picture
 from .store import Store, content_keys
 from .workspace import fingerprint
@@ -40,8 +40,14 @@ def _locate(model: str) -> dict[str, Any]:
     source, _, weights = model.partition(":")
     if source == "local-dir":
         return {"model_name": f"local-dir:{Path(weights).expanduser().absolute()}"}
-    import open_clip
     from huggingface_hub import snapshot_download
+
+    if source == "image-only":
+        with downloading(model):
+            return {
+                "model_name": f"image-only:{snapshot_download(weights, allow_patterns=['*.json', '*.safetensors'])}"
+            }
+    import open_clip
 
     if source != "hf-hub" and source not in open_clip.list_models():
         raise InputError(f"open_clip has no architecture '{source}'. Name a model like ViT-B-16-quickgelu:openai.")
@@ -51,12 +57,10 @@ def _locate(model: str) -> dict[str, Any]:
     if source != "hf-hub" and not config:
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(source)) or "none"
         raise InputError(f"'{weights}' is neither a file nor a tag of {source} (its tags: {tags}).")
-    try:
+    with downloading(model):
         if source == "hf-hub":
             return {"model_name": f"local-dir:{snapshot_download(weights, ignore_patterns='*.bin')}"}
         path = open_clip.pretrained.download_pretrained(config)
-    except Exception as error:  # the hub client raises unrelated types for refusals, time-outs and bad names
-        raise InputError(f"Cannot download the model {model}: {error}") from None
     preprocessing = {f"image_{key}": config.get(key) for key in ("mean", "std", "interpolation", "resize_mode")}
     return {
         "model_name": source,
@@ -76,7 +80,7 @@ class Encoder:
 
     def __init__(self, model: str, store: Store, tuned: Path | None = None, size: int | None = None) -> None:
         self.name, self.tuned, self.device = model, tuned, best_device()
-        self._loading = Lock()
+        self._loading, self.reads_text = Lock(), not model.startswith("image-only:")
         self.precision = "bf16" if has_fast_bf16(self.device) else "fp32"
         self.arguments: dict[str, Any] = json.loads(next(store.get("models", [model])) or "{}")
         if not self.arguments or not _files(self.arguments):
@@ -99,6 +103,11 @@ class Encoder:
 
     @cached_property
     def _load(self) -> tuple[Any, Any]:
+        if not self.reads_text:
+            from genecis_study.common.image_models import ImageModel
+
+            model = ImageModel(Path(self.arguments["model_name"].partition(":")[2])).to(self.device).eval()
+            return model, model.preprocess
         import open_clip
         from safetensors.torch import load_file
 
@@ -124,6 +133,8 @@ class Encoder:
     @cached_property
     def tokenizer(self) -> Any:
         """The model's own tokenizer."""
+        if not self.reads_text:
+            raise UnsupportedModelError(f"The model {self.name} cannot read text.")
         import open_clip
 
         return open_clip.get_tokenizer(self.arguments["model_name"])

@@ -95,9 +95,9 @@ class Features:
             raise InputError(next(iter(unreadable.values())))
         return keys
 
-    def images(self, pictures: Sequence[Picture]) -> Array:
+    def images(self, pictures: Sequence[Picture], view: View = CENTRE) -> Array:
         """Unnormalised image features, (pictures, width)."""
-        return self.store.matrix(self.space(CENTRE.name), self.keys(pictures))
+        return self.store.matrix(self.space(view.name), self.keys(pictures, view))
 
     def texts(self, texts: Sequence[str]) -> Array:
         """Unnormalised text features, (texts, width)."""

@@ -18,10 +18,11 @@ from ..common.photos import Photos
 from ..common.settings import DEFAULT_MODEL
 from ..common.workspace import project_dir
 from ..mining.templates import read_templates
-from .benchmark import Benchmark, Method, assemble, load_benchmark, locate
+from .benchmark import Benchmark, Method, Scorer, as_method, assemble, load_benchmark, locate
 from .grounded import grounded_method
 from .methods import BASELINES, LABELS, VectorMethod, combiner_method
 from .recall import recall
+from .released import import_released
 
 # %% ../../nbs/lib/retrieval/evaluation.ipynb #d94cd3ff
 def make_method(
@@ -64,16 +65,22 @@ def _paths(given: str | Path | Sequence[str | Path]) -> list[Path]:
 def evaluate(
     templates: str | Path | Sequence[str | Path],
     images: str | Path | Sequence[str | Path],
-    methods: Sequence[str] | dict[str, Method] = tuple(BASELINES),
+    methods: Sequence[str] | dict[str, Method | Scorer] = tuple(BASELINES),
     model: str = DEFAULT_MODEL,
     checkpoint: str | Path | None = None,
     profile: str | Path | None = None,
     skip_unreadable: bool = False,
+    backbone: str | Path | None = None,
 ) -> list[dict[str, Any]]:
     """R@1, R@2 and R@3 in percent for each template file and method, with the photos under `images`."""
     tasks, photos = [(path.stem, read_templates(path)) for path in _paths(templates)], Photos(_paths(images))
     benchmarks = [] if skip_unreadable else [load_benchmark(task, found, photos) for task, found in tasks]
     features = Features(model)
+    if bool(backbone) != str(checkpoint).endswith(".pt"):
+        raise InputError(
+            "The authors' weights come as two .pt files: give the head as --checkpoint, and its --backbone."
+        )
+    checkpoint = import_released(checkpoint, backbone, features) if checkpoint and backbone else checkpoint
     if not isinstance(methods, dict):
         methods = {
             name: make_method(name, features, checkpoint, profile)
@@ -85,4 +92,4 @@ def evaluate(
         for cause in unreadable.values():
             note(cause)
         benchmarks.append(assemble(task, found, pictures, unreadable))
-    return [_row(benchmark, name, method) for benchmark in benchmarks for name, method in methods.items()]
+    return [_row(benchmark, name, as_method(method)) for benchmark in benchmarks for name, method in methods.items()]

@@ -23,6 +23,7 @@ class Examples(NamedTuple):
     pictures: list[Picture]
     texts: list[str]
     triplets: Array  # (n, 3): positions of the reference, the target and the condition
+    negatives: Array | None = None  # (n,): the position of each triplet's hard negative, or -1
 
 # %% ../../nbs/lib/retrieval/examples.ipynb #654acab4
 _POOL = 4096

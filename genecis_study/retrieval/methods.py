@@ -47,6 +47,9 @@ def unit(vectors: Array) -> Array:
 def cosine_scores(combine: Combine, images: Array, texts: Array, queries: Sequence[Query]) -> list[Array]:
     """Scores from the features of all pictures and of each query's condition."""
     vectors, gallery = unit(combine(images[[query.reference for query in queries]], texts)), unit(images)
+    if len(queries) > 1 and all(query.candidates is queries[0].candidates for query in queries):
+        # In double precision, equal rows still tie once they are rounded.
+        return list((vectors.astype(float) @ gallery[queries[0].candidates].T.astype(float)).astype(np.float32))
     # einsum treats all rows alike; a BLAS product may round equal rows differently and so break a tie.
     return [np.einsum("cd,d->c", gallery[one.candidates], vector) for one, vector in zip(queries, vectors, strict=True)]
 
@@ -60,7 +63,8 @@ class VectorMethod:
 
     def score(self, pictures: Sequence[Picture], queries: Sequence[Query]) -> list[Array]:
         """The cosine of each candidate with the query vector."""
-        texts = self.features.texts([query.condition for query in queries])
+        wanted = self.combine is not BASELINES["image"]  # which also runs on a model that cannot read
+        texts = self.features.texts([query.condition for query in queries if wanted])
         return cosine_scores(self.combine, self.features.images(pictures), texts, queries)
 
 # %% ../../nbs/lib/retrieval/methods.ipynb #08e84cf2

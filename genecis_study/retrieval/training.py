@@ -75,6 +75,7 @@ class Trainer(Loop):
         if len(examples.triplets) < 2:
             raise InputError("Fewer than two triplets have readable photos, which is too few to train on.")
         self.triplets, self.validation, self.recipe = examples.triplets, validation, recipe
+        self.negatives = np.full(len(self.triplets), -1) if examples.negatives is None else examples.negatives
         self.size = min(recipe.batch_size, len(self.triplets))
         self.per_epoch = len(self.triplets) // self.size
         dim = features.texts(examples.texts[:1]).shape[1]
@@ -98,12 +99,14 @@ class Trainer(Loop):
         epoch, batch = divmod(step, self.per_epoch)
         if self.order[0] != epoch:
             self.order = (epoch, np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.triplets)))
-        reference, target, condition = self.triplets[self.order[1][batch * self.size : (batch + 1) * self.size]].T
+        rows = self.order[1][batch * self.size : (batch + 1) * self.size]
+        (reference, target, condition), hard = self.triplets[rows].T, self.negatives[rows]
         images, texts = (
-            part.to(self.accelerator.device) for part in self.source(np.append(target, reference), condition)
+            part.to(self.accelerator.device)
+            for part in self.source(np.concatenate([target, hard[hard >= 0], reference]), condition)
         )
-        queries = self.combiner.train()(images[self.size :], texts)
-        yield contrastive_loss(queries, images if self.recipe.reference_negatives else images[: self.size])
+        queries = self.combiner.train()(images[-self.size :], texts)
+        yield contrastive_loss(queries, images if self.recipe.reference_negatives else images[: -self.size])
 
     def validate(self) -> dict[str, float]:
         """R@1 in percent: the mean, and each validation task's."""

@@ -45,13 +45,23 @@ def _file(folder: Path, name: str) -> Path:
     return found
 
 
+def _number(name: str, cell: str) -> str:
+    """`cell` as Python writes numbers."""
+    plain = unicodedata.normalize("NFKC", cell).replace("−", "-")
+    if name == "box":
+        return plain
+    if name in [*_EDGES, "seed"] and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", plain):
+        raise InputError(f"Its {name}, {cell}, could be thousands or a decimal. Write it without the separator.")
+    return plain.replace(" ", "").replace(",", ".")
+
+
 def _case(row: dict[str, str], number: int, folder: Path, options: dict[str, Any]) -> Case:
     paths = {name: _file(folder, row[name]) for name in _COLUMNS[:3] if row.get(name)}
     for name in _COLUMNS[:2]:
         if name not in paths:
             raise InputError(f"It names no {name}.")
-    numbers = {name: re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", cell) for name, cell in row.items()}  # decimal commas
-    given: dict[str, Any] = {name: numbers[name] for name in Edit.model_fields if row.get(name)}
+    numbers = {name: _number(name, row[name]) for name in [*_EDGES, *Edit.model_fields] if row.get(name)}
+    given: dict[str, Any] = {name: cell for name, cell in numbers.items() if name not in _EDGES}
     edit = make_edit(**options | {"box": [numbers.get(edge, "") for edge in _EDGES]} | given)
     name = (
         row.get("out", "").replace("\\", "/")

@@ -7,6 +7,7 @@ __all__ = ['Source', 'open_colour', 'open_cutout', 'check_output', 'save', 'load
 
 # %% ../../nbs/lib/stitch/composing.ipynb #922b41a7
 import io
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -67,7 +68,7 @@ def open_cutout(source: Source, mask: Source | None, background: Image.Image) ->
 # %% ../../nbs/lib/stitch/composing.ipynb #7ca5fcc9
 _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}
 _FORMATS: dict[str, dict[str, Any]] = {
-    ".png": {"compress_level": 1},
+    ".png": {"compress_level": 1, "compress_type": zlib.Z_RLE},
     ".jpg": _JPEG,
     ".jpeg": _JPEG,
     ".tif": {},

@@ -9,6 +9,7 @@ __all__ = ['model_folder', 'Compositor']
 import math
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageChops
 
@@ -75,8 +76,8 @@ class Compositor:
         """The degrees, anticlockwise, that set `cutout` upright."""
         return -self.pipeline.tilt.angle(cutout) if self.pipeline.tilt else 0.0
 
-    def place(self, background: Image.Image, cutout: Image.Image, edit: Edit) -> Image.Image:
-        """A copy of the RGB or RGBA `background` with the trimmed RGBA `cutout` in it."""
+    def place(self, background: Image.Image, cutout: Image.Image, edit: Edit, **sampling: Any) -> Image.Image:
+        """A copy of the RGB or RGBA `background` with the trimmed `cutout` in it. `sampling` goes to the pipeline."""
         generator, upright, picture = self.pipeline.generator, cutout, background.copy()
         if generator.repaints and {edit.geometry, edit.harmonise, edit.shadow} not in ({0}, {1}):
             raise InputError(
@@ -91,14 +92,20 @@ class Compositor:
             place = fit(upright.size, edit.box, background.size)
         layer, shown = _showing(upright, place, background.size)
         if edit.harmonise:
-            layer, shown = self._generate(background, clean_rim(layer), shown, cutout, edit)
+            layer, shown = self._generate(background, clean_rim(layer), shown, cutout, edit, sampling)
         if edit.shadow and not generator.repaints:
             _shade(picture, upright, place, edit)
         _cover(picture, layer, shown)
         return picture
 
     def _generate(
-        self, background: Image.Image, layer: Image.Image, shown: Corners, cutout: Image.Image, edit: Edit
+        self,
+        background: Image.Image,
+        layer: Image.Image,
+        shown: Corners,
+        cutout: Image.Image,
+        edit: Edit,
+        sampling: dict[str, Any],
     ) -> tuple[Image.Image, Corners]:
         generator, view = self.pipeline.generator, window(shown, background.size)
         crop, within = (
@@ -111,6 +118,11 @@ class Compositor:
         factor = max(max(crop.size) // generator.source_size, 1)  # as smooth as the training photos
         parts = [part.reduce(factor).resize((generator.size,) * 2, generator.resample) for part in (pasted, alpha)]
         latents = self.pipeline(
-            [Image.merge("RGBA", [*parts[0].split(), parts[1]])], [cutout], edit.steps, edit.guidance, edit.seed
+            [Image.merge("RGBA", [*parts[0].split(), parts[1]])],
+            [cutout],
+            edit.steps,
+            edit.guidance,
+            edit.seed,
+            **sampling,
         )
         return generator.render(latents * (1 if generator.repaints else _TRUST * edit.harmonise), view, layer, shown)

@@ -77,19 +77,27 @@ class StitchPipeline(DiffusionPipeline):  # type: ignore[misc]
         steps: int | None = None,
         guidance: float | None = None,
         seed: int = 0,
+        prompt: Tensor | None = None,
+        noised: float = 1,
     ) -> Tensor:
-        """The latents for RGBA `scenes` of the generator's size, each with its object in `cutouts`."""
+        """The latents for RGBA `scenes` of the generator's size, each with its object in `cutouts`.
+
+        The baselines give a caption's embedding as `prompt`, and SDEdit starts from the scene only partly `noised`.
+        """
         generator, pixels = self.generator, as_tensor(scenes, self.device)
         guidance = generator.guidance if guidance is None else guidance
         prompts = [(1 - guidance, self.adaptor.empty.expand(len(scenes), -1, -1))] if guidance != 1 else []
-        prompts += [(guidance, self.embed(cutouts))] if guidance else []
+        prompts += [(guidance, self.embed(cutouts) if prompt is None else prompt.to(self.device))] if guidance else []
         mask, hint, known = generator.mask(pixels), generator.hint(pixels), generator.encode(pixels[:, :3], pixels)
         # Drawn on the CPU, so that a seed means the same on every device.
         latents = noise = torch.randn(known.shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
         self.scheduler.set_timesteps(steps or generator.steps)
         times = self.scheduler.timesteps.to(self.device)
+        if noised < 1:
+            times = times[-max(round(noised * len(times)), 1) :]
+            latents = self.scheduler.add_noise(known, noise, times[0])
         for step, time in enumerate(self.progress_bar(times), 1):
-            prediction = sum(weight * generator.denoise(latents, time, prompt, hint) for weight, prompt in prompts)
+            prediction = sum(weight * generator.denoise(latents, time, told, hint) for weight, told in prompts)
             latents = self.scheduler.step(prediction, time, latents).prev_sample
             outside = self.scheduler.add_noise(known, noise, times[step]) if step < len(times) else known
             latents = mask * latents + (1 - mask) * outside

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..common.encoder import best_device
-from ..common.errors import InputError
+from ..common.errors import InputError, downloading
 from .cutouts import Corners
 from .generator import Generator
 
@@ -34,10 +34,8 @@ def locate_sd(model: str) -> Path:
         "tokenizer/*",
         *(f"{part}/{name}" for part in parts for name in ("config.json", "*.safetensors")),
     ]
-    try:
+    with downloading(f"{model}, which is not a folder"):
         return Path(snapshot_download(model, allow_patterns=wanted))
-    except Exception as error:  # the hub client raises unrelated types for refusals, time-outs and bad names
-        raise InputError(f"{model} is not a folder, and cannot be downloaded: {error}") from None
 
 
 def _load(kind: Any, folder: Path) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..common.encoder import has_fast_bf16
-from ..common.errors import InputError
+from ..common.errors import downloading
 from ..common.loop import Loop
 from ..common.pictures import open_picture
 from ..common.settings import Schedule
@@ -82,10 +82,8 @@ def new_tilt(backbone: str) -> TiltNet:
     """An untrained tilt network on the timm model `backbone`, with the weights of its tag if it has one."""
     net: TiltNet = TiltNet(backbone.partition(".")[0])
     if "." in backbone:
-        try:
+        with downloading(backbone):
             net.body = timm.create_model(backbone, pretrained=True, features_only=True, out_indices=[-1])
-        except Exception as error:  # the hub client raises unrelated types for refusals, time-outs and bad names
-            raise InputError(f"Cannot download the model {backbone}: {error}") from None
         layers = [module for module in net.body.modules() if list(module.parameters(recurse=False))]
         for layer in layers[: len(layers) // 4]:
             layer.requires_grad_(False)

@@ -34,6 +34,9 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--out", metavar="DIR", help="where runs/ and figures/ go (default: the checkout)")
     run.add_argument("--only", metavar="NOTEBOOK", help="one notebook, such as 04")
     run.add_argument("-p", nargs=2, action="append", metavar=("NAME", "VALUE"), help="set a parameter")
+    run.add_argument(
+        "--dry-run", action="store_true", help="only list the downloads, the data to supply and the disk needed"
+    )
 
     parse = command("parse", "print each caption's scene graph as a JSON line")
     parse.add_argument("captions", help="a .txt of one caption a line, a caption table or a folder of shards")
@@ -66,6 +69,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="image, text, sum (these three by default), combiner or grounded",
     )
     evaluate.add_argument("--checkpoint", metavar="FILE", help="the Combiner (default: the last one trained)")
+    evaluate.add_argument(
+        "--backbone", metavar="FILE", help="with the authors' head as --checkpoint: their CLIP; files or addresses"
+    )
     evaluate.add_argument("--model", help="an open_clip model (default: ViT-B-16-quickgelu:openai)")
     evaluate.add_argument(
         "--skip-unreadable", action="store_true", help="score the templates that have all their photos"
@@ -89,6 +95,11 @@ def make_parser() -> argparse.ArgumentParser:
     batch = command("compose-batch", "compose every case of a table")
     batch.add_argument("table", help="a CSV with the columns background, object, x0, y0, x1, y1 and optionally mask")
     batch.add_argument("-o", "--out", required=True, metavar="DIR")
+
+    survey = command("survey", "serve the user study to raters")
+    survey.add_argument("folder", help="a run's compositing folder, such as runs/small/compositing")
+    survey.add_argument("--host", help="default: 127.0.0.1, this computer only")
+    survey.add_argument("--port", type=int, help="default: 8765")
 
     for one in (compose, batch):
         one.add_argument("--geometry", metavar="S", help="how far to set the object upright, 0 to 1 (default: 1)")
@@ -125,6 +136,12 @@ def _recall_lines(rows: list[dict[str, Any]]) -> list[str]:
 
 def _call(command: str, arguments: dict[str, Any]) -> None:
     as_json, parameters = arguments.pop("json", False), dict(arguments.pop("p", []))
+    if arguments.pop("dry_run", False):
+        from genecis_study.study.planning import plan, plan_lines
+
+        arguments.pop("only", None)
+        print(*plan_lines(plan(**arguments | parameters)), sep="\n")
+        return
     result = getattr(genecis_study, command.replace("-", "_"))(**arguments | parameters)
     if as_json:
         print(json.dumps(result, indent=1))
@@ -139,7 +156,7 @@ def _call(command: str, arguments: dict[str, Any]) -> None:
     elif command == "run":
         if "only" not in arguments or "05" in arguments["only"] or "evaluate" in arguments["only"]:
             print((result.figure_dir / "benchmark.md").read_text(encoding="utf-8"))
-        note(f"Notebooks and records are in {result.run_dir}, tables and figures in {result.figure_dir}.")
+        note(f"Notebooks and records are in {result.run_dir}, tables, figures and the report in {result.figure_dir}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -53,8 +53,8 @@ def _training(settings: Settings) -> Figure:
 # %% ../../nbs/lib/study/figures.ipynb #537a5943
 def _bars(settings: Settings, kind: str) -> Figure:
     records = load_records(settings, kind)
-    rows = recalls(records, records[0].name).query("k == 1")
-    drawn = new_figure(max(8, 2.5 + 1.9 * rows["task"].nunique()), 1.4 + 0.36 * rows["method"].nunique())
+    rows = recalls(records, next(iter(hits(records)), "")).query("k == 1")
+    drawn = new_figure(max(8, 3 + 1.9 * rows["task"].nunique()), 1.4 + 0.36 * rows["method"].nunique())
     panels = drawn.subplots(1, max(rows["task"].nunique(), 1), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (task, part) in zip(panels, rows.groupby("task", sort=False), strict=False):
         sns.barplot(part, x="recall", y="method", color=BLUE, ax=axes)
@@ -70,12 +70,16 @@ _SPECIAL: dict[str, Callable[[Settings], Figure]] = {"conditions": _conditions, 
 
 
 def figure(settings: Settings, kind: str) -> Figure:
-    """Draw the run's records of `kind`, and save the figure as `kind`.png."""
+    """Draw the run's records of `kind`, and save the figure under that name."""
     return save_figure(settings, kind, _SPECIAL[kind](settings) if kind in _SPECIAL else _bars(settings, kind))
 
 
 def save_figure(settings: Settings, name: str, drawn: Figure) -> Figure:
     """Save `drawn` among the run's figures, and return it."""
-    with writing(settings.figure_dir / f"{name}.png") as scratch:
-        drawn.savefig(scratch, dpi=130)
+    for suffix, metadata in [
+        ("png", {}),
+        ("pdf", {"CreationDate": None}),
+    ]:  # undated, so that a rerun gives the same file
+        with writing(settings.figure_dir / f"{name}.{suffix}") as scratch:
+            drawn.savefig(scratch, dpi=130, metadata=metadata)
     return drawn

@@ -21,7 +21,7 @@ from filelock import FileLock
 from traitlets.config import Config
 
 from ..common.errors import InputError, note
-from ..common.settings import Settings, make_settings
+from ..common.settings import TRANSFER_FOLDERS, Settings, make_settings
 from ..common.workspace import cache_dir, fingerprint
 
 # %% ../../nbs/lib/study/runner.ipynb #0bf75462
@@ -60,9 +60,21 @@ def _inputs(s: Settings, notebook: Path) -> str:
     objects = s.data / s.objects
     data += [objects, s.data / s.test_objects, (s.data / s.cases).parent]
     data += [s.object_photos or objects.parent.parent] if objects.is_file() else []
-    weights = [
-        Path(name.partition(":")[2] or name) for name in map(str, (s.model, s.guide_model, s.sd_model, s.compositor))
-    ]
+    data += [*(s.data / s.transfer / folder for folder in TRANSFER_FOLDERS), *map(Path, s.outside)]
+    data += [s.supervised, s.supervised_photos or s.supervised.parent] if s.supervised else []
+    data += [s.run_dir / "compositing"] if notebook.stem >= "15" else []  # the votes
+    data += [s.run_dir / "results"] if notebook.stem >= "20" else []
+    models = (
+        s.model,
+        s.guide_model,
+        s.sd_model,
+        s.compositor,
+        s.captioner,
+        s.released_head,
+        s.released_backbone,
+        *s.backbones,
+    )
+    weights = [Path(name.partition(":")[2] or name) for name in map(str, models)]
     packages = [sorted(path.name for path in Path(folder).glob("*.dist-info")) for folder in sys.path]
     listing = _listing(notebook, Path(str(files("genecis_study"))), *weights, *data)
     return fingerprint(s.model_dump(mode="json"), cache_dir(), packages, listing)
@@ -119,5 +131,11 @@ def run(preset: str = "demo", only: str | None = None, **parameters: Any) -> Set
 def _outputs(s: Settings) -> set[str]:
     return {
         str(path)
-        for path in [*s.figure_dir.glob("[!.]*"), *s.run_dir.glob("results/*.json"), *s.run_dir.rglob("*.safetensors")]
+        for path in [
+            *s.figure_dir.glob("[!.]*"),
+            *s.run_dir.glob("results/*.json"),
+            *s.run_dir.rglob("*.safetensors"),
+            *s.run_dir.glob("submissions/*"),
+            *s.run_dir.glob("compositing/*/*"),
+        ]
     }

@@ -34,7 +34,8 @@ from ..mining.templates import TASKS, read_templates, write_templates
 from ..mining.triplets import mine_triplets, write_triplets
 from ..retrieval.benchmark import Benchmark, assemble, entries, load_benchmark
 from ..retrieval.checkpoints import write_checkpoint
-from ..retrieval.examples import make_examples
+from ..retrieval.collections import Collection, read_collections
+from ..retrieval.examples import Examples, make_examples
 from ..retrieval.fitting import fit_profile
 from ..retrieval.grounded import Grounded, grounded_method
 from ..retrieval.methods import VectorMethod, combiner_method
@@ -63,6 +64,14 @@ class Study:
     def of_notebook(cls, namespace: dict[str, Any]) -> Self:
         """The study that the parameters of the running notebook describe."""
         return cls(notebook_settings(namespace))
+
+    def variant(self, **changes: Any) -> Self:
+        """This study with another mining rule or model. It shares the run's folder, and what is loaded already."""
+        other = type(self)(self.settings.model_copy(update=changes))
+        shared = ["data", "corpus", "held_out", "graphs", "graphs_key", "benchmarks"]
+        shared += [] if "model" in changes else ["features", "held_out_pictures", "validation"]
+        vars(other).update({name: value for name, value in vars(self).items() if name in shared})
+        return other
 
     def source(self, path: Path | None = None) -> str:
         """What figures call the data at `path`; by default, the corpus."""
@@ -135,7 +144,8 @@ class Study:
             note(f"Left out {len(names):,} unreadable photos: {listed(names, 20)}.")
         return {name: picture for name, picture in pictures.items() if picture not in unreadable}
 
-    def _keys(self, pictures: dict[str, Picture]) -> list[str]:
+    def picture_keys(self, pictures: dict[str, Picture]) -> list[str]:
+        """A key for the content of each of `pictures`."""
         return content_keys(self.features.store, list(pictures.values()))
 
     @cached_property
@@ -146,10 +156,12 @@ class Study:
     @cached_property
     def training_pictures(self) -> dict[str, Picture]:
         """The readable photos that show a mined subject, less any copy of a validation photo."""
-        relations, held = self.graphs.relations, set(self._keys(self.held_out_pictures))
+        relations, held = self.graphs.relations, set(self.picture_keys(self.held_out_pictures))
         pictures = self._readable(set(relations["image"][relations["subject"].isin(self.triplets["subject"])]))
         return {
-            name: pictures[name] for name, key in zip(pictures, self._keys(pictures), strict=True) if key not in held
+            name: pictures[name]
+            for name, key in zip(pictures, self.picture_keys(pictures), strict=True)
+            if key not in held
         }
 
     def _tasks(self, pictures: dict[str, Picture], role: str, parameter: str) -> list[Benchmark]:
@@ -164,7 +176,7 @@ class Study:
                 write_templates(templates, folder / f"{task}.json")
 
         key = fingerprint(
-            self.graphs_key, self._keys(pictures), s.n_templates, s.distractors, code_fingerprint(*_BUILDER)
+            self.graphs_key, self.picture_keys(pictures), s.n_templates, s.distractors, code_fingerprint(*_BUILDER)
         )
         folder, benchmarks = cached("templates", key, build), []
         for task in (task for task in TASKS if (folder / f"{task}.json").exists()):
@@ -197,27 +209,41 @@ class Study:
         ]
 
     @cached_property
+    def collections(self) -> list[Collection]:
+        """CIRR, MIT-States, CIRCO and FashionIQ."""
+        if not (folder := self.data / self.settings.transfer).is_dir() and self.settings.transfer.is_absolute():
+            raise InputError(f"The folder {folder} does not exist.")
+        return read_collections(folder)
+
+    @cached_property
+    def trainer_key(self) -> str:
+        """A hash of everything but its examples and recipe that a Combiner depends on."""
+        validation = [one.fingerprint(self.features.store) for one in self.validation]
+        return fingerprint(validation, self.features.space(""), code_fingerprint(*_TRAINER))
+
+    @cached_property
     def training_key(self) -> str:
-        """A hash of everything but the recipe that a Combiner depends on."""
-        photos, validation = (
-            self._keys(self.training_pictures),
-            [one.fingerprint(self.features.store) for one in self.validation],
-        )
-        return fingerprint(
-            self.triplets_file.stem, photos, validation, self.features.space(""), code_fingerprint(*_TRAINER)
-        )
+        """That, and the mined examples."""
+        return fingerprint(self.triplets_file.stem, self.picture_keys(self.training_pictures), self.trainer_key)
 
     def trained(self, recipe: Recipe) -> Path:
         """A folder with the `combiner.safetensors` and `history.json` of `recipe`."""
-        key, encoder = fingerprint(self.training_key, recipe.model_dump()), self.features.encoder
+        return self.trained_on(self.training_key, lambda: self.examples(recipe), recipe)
+
+    def examples(self, recipe: Recipe) -> Examples:
+        """The mined triplets, with references as `recipe` asks."""
+        pictures = self.training_pictures
+        vectors = self.features.images(list(pictures.values()))
+        return make_examples(self.triplets, self.graphs.relations, pictures, vectors, recipe.near, recipe.seed)
+
+    def trained_on(self, examples_key: str, examples: Callable[[], Examples], recipe: Recipe) -> Path:
+        """The same for any `examples`, whose key must include `trainer_key`."""
+        key, encoder = fingerprint(examples_key, recipe.model_dump()), self.features.encoder
 
         def train(folder: Path, state_file: Path) -> None:
             from genecis_study.retrieval.training import Trainer  # importing accelerate takes seconds
 
-            pictures = self.training_pictures
-            vectors = self.features.images(list(pictures.values()))
-            examples = make_examples(self.triplets, self.graphs.relations, pictures, vectors, recipe.near, recipe.seed)
-            state = Trainer(examples, self.validation, self.features, recipe).fit(state_file)
+            state = Trainer(examples(), self.validation, self.features, recipe).fit(state_file)
             write_checkpoint(state.pop("weights"), encoder.name, encoder.revision, folder / "combiner.safetensors")
             (folder / "history.json").write_text(json.dumps(state))
 
@@ -246,7 +272,7 @@ class Study:
         files = [Picture(str(one)) for one in ([more, *sorted(more.rglob("*"))] if more else [])]
         data = (
             self.graphs_key,
-            self._keys(pictures),
+            self.picture_keys(pictures),
             content_keys(self.features.store, files),
             [one.fingerprint(self.features.store) for one in tasks],
         )

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['stage_curves', 'sample_grid', 'case_grid']
 
-# %% ../../nbs/lib/study/stitch_figures.ipynb #1e59fc1c
-from collections.abc import Sequence
+# %% ../../nbs/lib/study/stitch_figures.ipynb #cffe3b1b
+from typing import get_args
 
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
+from PIL import Image
 
 from ..common.plots import Tile, literal, new_figure, picture_grid
-from ..common.records import Record
-from ..common.settings import Settings
+from ..common.settings import Settings, Stage
 from ..stitch.compositor import Compositor
 from ..stitch.cutouts import trim
 from ..stitch.pairs import Pair, window
@@ -23,11 +23,12 @@ from ..stitch.tilt import TiltNet
 from .figures import save_figure
 from .stitch_records import before_and_after
 from .stitching import Stitching
-from .tables import title
+from .tables import load_records, title
 
-# %% ../../nbs/lib/study/stitch_figures.ipynb #926803b7
-def stage_curves(settings: Settings, records: Sequence[Record]) -> Figure:
+# %% ../../nbs/lib/study/stitch_figures.ipynb #70d4cf6a
+def stage_curves(settings: Settings) -> Figure:
     """Training and held-out loss of each stage."""
+    records = sorted(load_records(settings, "stages"), key=lambda record: get_args(Stage).index(record.name))
     drawn = new_figure(max(2.5 * len(records), 7), 3)
     for axes, record in zip(drawn.subplots(1, len(records), squeeze=False)[0], records, strict=True):
         curves = pd.DataFrame(record.numbers["history"]).set_index("step").set_axis(["training", "held out"], axis=1)
@@ -45,7 +46,9 @@ def sample_grid(study: Stitching) -> Figure:
     for photo, (distortion, _) in spoilt(study.objects.held_out[:4]):
         guide = Pair(photo, distortion).guide()
         shown = {"spoilt object": guide} | (
-            {"after tilt": trim(guide.rotate(-tilt.angle(guide), expand=True))} if tilt else {}
+            {"after tilt": trim(guide.rotate(-tilt.angle(guide), Image.Resampling.BICUBIC, expand=True))}
+            if tilt
+            else {}
         )
         for stage, model in models.items():
             shown.setdefault("copy-paste", put_back(model, photo, distortion, harmonise=0))

@@ -153,6 +153,13 @@ class Stitching(Study):
         pipeline: StitchPipeline = StitchPipeline(adaptor=adaptor, **parts).to(best_device())
         return pipeline
 
+    def text_driven(self) -> tuple[StitchPipeline, Prompts]:
+        """The generator before the paper's stages, and how it reads captions. A given small model serves itself."""
+        if self.settings.generator == "sd":
+            return self._untrained(), self._prompts
+        pipeline = read_pipeline(self.compositor if self.settings.compositor else self.stage_folder("pretrain"))
+        return pipeline, pipeline.tokens.of_captions
+
     def _before(self, stage: Stage) -> Stage | None:
         chain: list[Stage] = [one for one in self.stages if one != "tilt"]
         return chain[chain.index(stage) - 1] if stage != chain[0] else None
