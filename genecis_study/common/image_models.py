@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoModel
+from transformers.utils import logging
 
 # %% ../../nbs/lib/common/image_models.ipynb #1ec3dca1
 class ImageModel(nn.Module):
@@ -18,10 +19,13 @@ class ImageModel(nn.Module):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # or it warns of the classifier that we leave out
         self.processor, self.model = (
             AutoImageProcessor.from_pretrained(folder),
             AutoModel.from_pretrained(folder, use_safetensors=True),
         )
+        logging.set_verbosity(verbosity)
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """The pixels of one picture."""
