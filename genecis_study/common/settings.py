@@ -175,7 +175,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     }
     | {"schedules": {stage: (2, 4, lr) for stage, (_, _, lr) in _SMALL.items()}},
     "demo": _RENDERED
-    | {"scenes": 270, "n_triplets": 6000, "n_templates": 200, "epochs": 4, "calibration_photos": 90}
+    | {"scenes": 132, "n_triplets": 4000, "n_templates": 150, "epochs": 4, "calibration_photos": 44}
+    | {"distractors": (5, 3)}
     | {"composed_scenes": 6, "compared_objects": 3, "backbones": _IMAGE_ONLY[:2]}
     | {"schedules": {stage: (steps // 16, 16, lr) for stage, (steps, _, lr) in _SMALL.items()}},
     "small": _CACHED

@@ -64,8 +64,8 @@ def corner_error(corners: Array, size: tuple[int, int]) -> float:
 
 
 def geometry_errors(model: Compositor, subjects: Sequence[Subject]) -> dict[str, list[float]]:
-    """Each object's corner error before and after correction, and by how many degrees it is turned if upright."""
-    found: dict[str, list[float]] = {"before": [], "after": [], "upright": []}
+    """Each object's corner error before and after correction, and its turn and harm, by default, if correct."""
+    found: dict[str, list[float]] = {"before": [], "after": [], "upright": [], "harm": []}
     for photo, distortions in spoilt(subjects):
         size, turns = trim(photo).size, [model.turn(Pair(photo, one).guide()) for one in distortions]
         for name, angles in [("before", [0.0, 0.0]), ("after", turns)]:
@@ -75,4 +75,7 @@ def geometry_errors(model: Compositor, subjects: Sequence[Subject]) -> dict[str,
             ]
             found[name].append(float(np.mean(errors)))
         found["upright"].append(abs(model.turn(trim(photo))))
+        found["harm"].append(
+            object_error(put_back(model, photo, Distortion(), geometry=1, shadow=1, guidance=None), photo)
+        )
     return found

@@ -128,7 +128,7 @@ def backbone_figure(settings: Settings) -> Figure:
     for row in scores.drop_duplicates("model").itertuples():
         name = literal(row.model.rpartition("/")[2])
         axes.annotate(
-            name, (row.imagenet, row.recall), (-9, 0), textcoords="offset points", rotation=90, va="center", fontsize=7
+            name, (row.imagenet, row.recall), (5, 0), textcoords="offset points", rotation=90, va="center", fontsize=7
         )
     axes.set(xlabel="ImageNet top-1 accuracy, quoted (%)", ylabel="Mean R@1 (%)")
     drawn.legend(loc="outside lower center", ncols=2)

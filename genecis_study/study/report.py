@@ -123,7 +123,7 @@ def verdicts(settings: Settings) -> pd.DataFrame:
 _PAGE = Template(
     """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>GeneCIS and ObjectStitch, reproduced: preset {{ preset }}</title>
+<title>GeneCIS and ObjectStitch: preset {{ preset }}</title>
 <style>
   body { font: 15px/1.45 system-ui; max-width: 1150px; margin: 2em auto; padding: 0 1em; color: #222 }
   table { border-collapse: collapse; margin: .8em 0; font-size: 14px } caption { text-align: left; color: #555 }
@@ -132,7 +132,7 @@ _PAGE = Template(
   img { max-width: 100% } code { background: #f2f2f2; padding: .15em .4em } h2 { margin-top: 2em }
   .yes { background: #d3e8f7 } .no { background: #fbe3c0 }
 </style>
-<h1>GeneCIS and ObjectStitch, reproduced</h1>
+<h1>GeneCIS and ObjectStitch: claims and results</h1>
 <p>Preset <b>{{ preset }}</b>. Published figures are quoted from the two CVPR 2023 talks; those marked †
 come from third-party copies of the paper's table.
 A claim is <i>reproduced</i> if our 95% interval lies wholly on its side.

@@ -63,6 +63,7 @@ def geometry_table(settings: Settings) -> pd.DataFrame:
                 np.positive, [100 * (not turn) for turn in found["upright"]]
             ),
             "Mean turn of an upright object (degrees)": _cell(np.positive, found["upright"], style=".1f"),
+            "Mean squared change of a correct object, with every job on": _cell(np.positive, found["harm"]),
         }
     return save_table(settings, pd.DataFrame({"value": rows}), "Geometry [95% interval]", record)
 
