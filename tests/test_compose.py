@@ -283,3 +283,9 @@ def test_the_shipped_model_is_small_and_has_its_card():
     shipped = list(model_folder(None).rglob("*.*"))
     assert sum(path.stat().st_size for path in shipped) < 20e6
     assert {path.suffix for path in shipped} == {".json", ".safetensors", ".md"}
+
+
+@pytest.mark.parametrize("box", [(-300, -300, 500, 500), (-3, -3, 203, 203), (-75, -75, 5, 5)])
+def test_an_object_that_fills_the_picture_or_misses_it_by_a_hair_keeps_sane_colours(box):
+    plain, harmonised = (compose(ramp(), disc(), box, **OFF | {"harmonise": one}) for one in (0, 1))
+    assert gap(plain, harmonised) < 35

@@ -45,7 +45,10 @@ def colour_statistics(scenes: Tensor) -> Tensor:
     region = ((3 - _spread(touched, 8) - _spread(touched, 2)) * (1 - _solid(scenes))).int()
     first = 1024 * torch.arange(6 * len(scenes), device=scenes.device, dtype=torch.int32).view(-1, 6, 1, 1)
     bins = torch.cat([rgb, high, low, high - low], dim=1) + 256 * region + first
-    counts = bins.flatten().bincount(minlength=6 * 1024 * len(scenes)).view(-1, 6, 4, 256)[:, :, [0, 2, 3]].cumsum(-1)
+    counts = bins.flatten().bincount(minlength=6 * 1024 * len(scenes)).view(-1, 6, 4, 256).cumsum(-1)
+    counts = torch.where(counts[..., -1:] > 0, counts, counts.sum(2, keepdim=True))[
+        :, :, [0, 2, 3]
+    ]  # empty: the whole scene
     ranks = (_SHARES.to(scenes.device) * (counts[..., -1:] - 1)).long()
     quantiles = torch.searchsorted(counts, ranks, right=True).clamp(max=255) / 255  # (batch, 6, 3, shares)
     return torch.cat([4 * quantiles - 2, 6 * quantiles.diff().sqrt() - 1], dim=-1).flatten(1)
