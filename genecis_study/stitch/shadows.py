@@ -37,8 +37,16 @@ def render_shadow(alpha: Image.Image, seed: int) -> Image.Image:
     clearance, below = ground - bottom, rows - ground
     depth = 0.08 * np.ptp(np.flatnonzero(clearance < 0.2 * height)) + 1  # of the footprint, seen from the side
     contact = gaussian_filter(np.exp(-clearance / (0.03 * height + 1) - (below / 2.5) ** 2), (0.7, 2))
-    footprint = (below < 0.5 * depth) & (-below < depth + np.minimum(clearance, 1.2 * depth))
-    under = gaussian_filter(np.exp(-((clearance / (0.33 * height)) ** 2)) * footprint, (0.3 * depth, 0.45 * depth))
+    low = np.flatnonzero(clearance < 0.3 * height)
+    taper = np.sqrt(
+        1 - np.clip(np.abs(2 * columns - low[0] - low[-1]) / (np.ptp(low) + 4), 0, 1) ** 3
+    )  # rounds its ends
+    footprint = (
+        taper
+        * (below < (taper - 0.4) * depth)
+        * (-below < 0.4 * depth + taper * (0.6 * depth + np.minimum(clearance, depth)))
+    )
+    under = gaussian_filter(np.exp(-((clearance / (0.33 * height)) ** 2)) * footprint, (0.35 * depth, 0.55 * depth))
     side, length, back = np.random.default_rng(seed).uniform([-1, 0.3, 0.1], [1, 0.6, 0.18])
     level = np.interp(
         columns[0], *(line[clearance < 0.1 * height] for line in (columns[0], ground))
@@ -47,7 +55,7 @@ def render_shadow(alpha: Image.Image, seed: int) -> Image.Image:
     source = columns - np.sign(side) * length * up
     cast = map_coordinates(shape, [np.interp(source, columns[0], level) - up, source], order=1)
     far = np.clip(up / height, 0, 1)
-    cast = (1 - far) * gaussian_filter(cast, (1.2, 2)) + 0.6 * far * gaussian_filter(cast, (2.5, 6))
-    dark = 1 - (1 - 0.75 * contact / (contact.max() or 1)) * (1 - 0.7 * under) * (1 - 0.4 * cast)
+    cast = (1 - far) * gaussian_filter(cast, (3.4, 3)) + 0.6 * far * gaussian_filter(cast, (4, 7))
+    dark = 1 - (1 - 0.75 * contact / (contact.max() or 1)) * (1 - 0.74 * under) * (1 - 0.4 * cast)
     inside = np.minimum(np.minimum(rows, rows[::-1]), np.minimum(columns, columns[:, ::-1]))
     return Image.fromarray((255 * dark * np.clip((inside - 1) / (0.3 * margin), 0, 1)).astype(np.uint8))
