@@ -19,7 +19,8 @@ def drag(page, start, end):
 
 
 def saved(page, path):
-    page.get_by_label("Save as").fill(path.name)
+    page.get_by_label("Save as").clear()
+    page.get_by_label("Save as").press_sequentially(path.name)  # often while the kernel is busy composing
     page.get_by_role("button", name="Save", exact=True).click()
     expect(page.get_by_text(f"Saved {path}")).to_be_visible()
     return Image.open(path)

@@ -14,6 +14,7 @@ import ipywidgets as widgets
 import numpy as np
 from IPython.display import display
 
+from ..common.buttons import PatientButton
 from ..common.cards import card, shelf, show, text, working
 from ..common.errors import InputError, listed
 from ..common.pictures import Picture, open_picture
@@ -55,9 +56,7 @@ class Explorer:
         self.status, self.chosen, self.choices, self.results = (widgets.VBox() for _ in range(4))
         self.chosen.layout.flex, self.choices.layout.flex, self.progress = "none", "1", widgets.Output()
         actions = {"Open": self.open, "More photos": self.turn_page, "Search": self.search}
-        buttons = {name: widgets.Button(description=name) for name in actions}
-        for name, button in buttons.items():
-            button.on_click(lambda _, action=actions[name]: action())
+        buttons = {name: PatientButton(name, action) for name, action in actions.items()}
         for control in [self.condition, self.heat, *self.ticks.values()]:
             control.observe(lambda _: self._search_if_ready(), "value")
         rows = [[self.folder, buttons["Open"]], [self.chosen, self.choices], [buttons["More photos"], self.upload]]

@@ -18,6 +18,7 @@ import traitlets
 from IPython.display import display
 from PIL import Image
 
+from ..common.buttons import PatientButton
 from ..common.cards import preview, show, text, working
 from ..common.errors import InputError
 from ..common.uploads import Upload
@@ -109,9 +110,8 @@ class Editor:
         self.options["seed"] = widgets.BoundedIntText(0, max=2**31, description="Seed", layout={"width": "170px"})
         self.name = widgets.Text("composite.png", description="Save as")
         uploads = [Upload(f"Upload {role}", partial(self.choose, role)) for role in ("background", "object", "mask")]
-        another, saving = widgets.Button(description="Another seed"), widgets.Button(description="Save")
+        another, saving = widgets.Button(description="Another seed"), PatientButton("Save", self.save)
         another.on_click(lambda _: setattr(self.options["seed"], "value", self.options["seed"].value + 1))
-        saving.on_click(lambda _: self.save())
         *strengths, seed = self.options.values()
         canvas = widgets.VBox([text("Drag a box", "font-weight: bold"), self.picker], **third)
         rows = [uploads, [canvas, self.before, self.after], strengths, [seed, another, self.name, saving]]
