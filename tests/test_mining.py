@@ -2,6 +2,7 @@ import json
 import random
 from collections import Counter
 from itertools import product
+from unittest.mock import patch
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -52,6 +53,9 @@ def test_triplets_are_those_of_the_rule_written_naively(facts, min_images, thres
             mine_triplets(table(facts), n, 0, min_images, threshold, RATINGS.get)
         return
     mined = triples(mine_triplets(table(facts), n, 0, min_images, threshold, RATINGS.get))
+    with patch("genecis_study.mining.facts._BLOCK", 3):
+        chunks = [table(facts[:7]), table([]), table(facts[7:])]
+        assert triples(mine_triplets(chunks, n, 0, min_images, threshold, RATINGS.get)) == mined
     assert len(mined) == len(set(mined)) == min(n, len(expected)) and set(mined) <= expected
 
 

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genecis_study.common.errors import InputError
-from genecis_study.mining import words
 from genecis_study.mining.linking import MAX_GROUP
 from genecis_study.mining.parser import (
     MAX_CAPTION_CHARS,
@@ -215,12 +214,6 @@ def test_bad_input_is_refused_at_the_call() -> None:
         parse_captions("a dog")
     with pytest.raises(InputError, match="workers"):
         parse_captions(["a dog"], workers=0)
-
-
-def test_a_missing_model_says_how_to_install_it(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(words, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"spacy download en_core_web_sm.*spacy-model-en_core_web_sm"):
-        parse_captions(["a dog"])
 
 
 def test_the_fingerprint_does_not_import_spacy() -> None:

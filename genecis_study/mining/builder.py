@@ -133,14 +133,16 @@ def build_templates(
     def whole(image: str) -> Box:
         return (0, 0, *open_picture(pictures[image]).size)
 
-    draws: dict[str, Callable[[random.Random], Template | None]] = {}
-    for focus, verb in [(True, "focus"), (False, "change")]:
-        if annotations.instances:
-            draws[f"{verb}_attribute"] = partial(
-                _Instances(annotations.instances, distractors, whole).draw, focus=focus
-            )
-        if annotations.objects:
-            draws[f"{verb}_object"] = partial(_Scenes(annotations.objects, distractors).draw, focus=focus)
+    sources: dict[str, _Instances | _Scenes] = {}
+    if annotations.instances:
+        sources["attribute"] = _Instances(annotations.instances, distractors, whole)
+    if annotations.objects:
+        sources["object"] = _Scenes(annotations.objects, distractors)
+    draws = {
+        f"{verb}_{kind}": partial(source.draw, focus=verb == "focus")
+        for kind, source in sources.items()
+        for verb in ("focus", "change")
+    }
     tasks = {}
     for task in filter(draws.__contains__, TASKS):
         rng, idle = random.Random(f"{seed} {task}"), 0
@@ -189,7 +191,11 @@ def build(
     image_column: str | None = None,
 ) -> list[Path]:
     """Write a template file for each task into `out`, from a caption corpus or COCO-format annotations."""
-    source, folder = Path(source), Path(images) if images else None
+    source, out, folder = (
+        Path(source).expanduser(),
+        Path(out).expanduser(),
+        Path(images).expanduser() if images else None,
+    )
     if existing := [str(path) for task in TASKS if (path := Path(out, f"{task}.json")).exists()]:
         raise InputError(f"{existing[0]} exists. Choose another folder, or remove its templates.")
     coco = parse_json(read_text(source), source) if source.suffix.lower() == ".json" else None

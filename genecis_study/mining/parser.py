@@ -12,28 +12,34 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from importlib.metadata import version
 
 from loky import ProcessPoolExecutor, cpu_count
 from tqdm import tqdm
 
+from ..common.cluster import spread
 from ..common.errors import InputError
-from ..common.workspace import code_fingerprint, fingerprint
+from ..common.workspace import code_fingerprint, file_hash, fingerprint
 from .linking import SceneGraph as SceneGraph
 from .linking import link_phrases
 from .phrases import find_phrases
 from .roles import assign_roles
-from .words import SPACY_MODEL, is_english, require_model, split_words, tag_words
+from .tagger import model_folder, tag_words
+from .words import is_english, split_words
 
 # %% ../../nbs/lib/mining/parser.ipynb #969fc71b
 _all_ = ["SceneGraph"]
 
 # %% ../../nbs/lib/mining/parser.ipynb #d2c2ce32
 def parser_fingerprint() -> str:
-    """A hash of the rules and of the spaCy model's version, for cache keys. Does not import spaCy."""
-    require_model()
-    modules = [f"mining.{name}" for name in ("words", "roles", "phrases", "linking", "parser", "graphs")]
-    return fingerprint(code_fingerprint(*modules), SPACY_MODEL, version(SPACY_MODEL))
+    """A hash of the rules and of the spaCy model, for cache keys. Does not import spaCy."""
+    files = [
+        path
+        for part in ("tok2vec", "tagger", "lemmatizer")
+        for path in sorted((model_folder() / part).rglob("*"))
+        if path.is_file()
+    ]
+    modules = [f"mining.{name}" for name in ("tagger", "words", "roles", "phrases", "linking", "parser", "graphs")]
+    return fingerprint(code_fingerprint(*modules), list(map(file_hash, files)))
 
 # %% ../../nbs/lib/mining/parser.ipynb #99012fb4
 def _parse_batch(captions: Sequence[str]) -> list[SceneGraph]:
@@ -56,13 +62,13 @@ def _hide_torch() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _parse_all(captions: Sequence[str], workers: int) -> Generator[SceneGraph, None, None]:
+def _parse_all(captions: Sequence[str], workers: int, cluster: str | None = None) -> Generator[SceneGraph, None, None]:
     starts = range(0, len(captions), _BATCH_SIZE)
     batches = (captions[start : start + _BATCH_SIZE] for start in starts)
     workers = min(workers, len(starts))
-    if workers <= 1:
-        for batch in batches:
-            yield from _parse_batch(batch)
+    if cluster or workers <= 1:
+        for graphs in spread(_parse_batch, batches, cluster) if cluster else map(_parse_batch, batches):
+            yield from graphs
         return
     pool = ProcessPoolExecutor(workers, initializer=_hide_torch, env={"OMP_NUM_THREADS": "1"})
     pending: deque[Future[list[SceneGraph]]] = deque()
@@ -81,10 +87,10 @@ MAX_CAPTION_CHARS = 10_000
 _QUIET_BELOW = 2_000  # captions; fewer need no progress bar
 
 
-def _stream(captions: Sequence[str], workers: int | None) -> Iterator[SceneGraph]:
+def _stream(captions: Sequence[str], workers: int | None, cluster: str | None) -> Iterator[SceneGraph]:
     remaining = Counter(captions)
     kept: dict[str, SceneGraph] = {}
-    with closing(_parse_all(list(remaining), workers or _default_workers(len(remaining)))) as fresh:
+    with closing(_parse_all(list(remaining), workers or _default_workers(len(remaining)), cluster)) as fresh:
         for caption in tqdm(captions, "Parsing", unit=" captions", disable=len(captions) < _QUIET_BELOW):
             graph = kept.pop(caption) if caption in kept else next(fresh)
             remaining[caption] -= 1
@@ -93,10 +99,12 @@ def _stream(captions: Sequence[str], workers: int | None) -> Iterator[SceneGraph
             yield graph
 
 
-def parse_captions(captions: Sequence[str], workers: int | None = None) -> Iterator[SceneGraph]:
+def parse_captions(
+    captions: Sequence[str], workers: int | None = None, cluster: str | None = None
+) -> Iterator[SceneGraph]:
     """One scene graph for each caption, in order.
 
-    By default a long input is spread over all usable cores; the graphs are the same for any number of `workers`.
+    A long input is spread over all usable cores, or over `workers`, or over the Ray `cluster`; the graphs are the same.
     """
     if isinstance(captions, str):
         raise InputError("parse_captions takes a list of captions, not one string.")
@@ -110,5 +118,5 @@ def parse_captions(captions: Sequence[str], workers: int | None = None) -> Itera
                 f"Caption {number} has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARS:,}. "
                 f"It starts {caption[:40]!r}."
             )
-    require_model()
-    return _stream(captions, workers)
+    model_folder()
+    return _stream(captions, workers, cluster)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['mine_triplets', 'write_triplets', 'mine']
 
-# %% ../../nbs/03_mine_triplets.ipynb #0cdeb48e
-from collections.abc import Callable
+# %% ../../nbs/03_mine_triplets.ipynb #2797dc19
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +18,19 @@ from ..common.errors import InputError, note
 from ..common.store import Array
 from ..common.workspace import writing
 from .concreteness import concreteness
-from .corpus import named, read_captions
-from .graphs import scene_graphs
+from .corpus import caption_chunks
+from .facts import Facts
+from .graphs import graph_chunks
 
 # %% ../../nbs/03_mine_triplets.ipynb #b0d606ad
 class _Pairs:
-    def __init__(self, facts: pd.DataFrame, rating: Array, min_images: int, min_concreteness: float) -> None:
-        """`facts` holds integer codes, and `rating` each noun's concreteness in hundredths."""
-        images = facts[["subject", "image"]].drop_duplicates()["subject"].value_counts().reindex(range(len(rating)))
-        images = images.fillna(0).to_numpy()
-        facts = facts[images[facts["subject"]] >= min_images]
-        order = np.lexsort((facts["object"], rating[facts["object"]], facts["subject"]))
-        self.facts = {name: column.to_numpy()[order] for name, column in facts.items()}
-        subjects, objects = self.facts["subject"], self.facts["object"]
+    def __init__(self, facts: Facts, min_images: int, min_concreteness: float) -> None:
+        images, rating = facts.arrange(min_images), facts.rating
+        subjects, objects = facts.columns["subject"], facts.columns["object"]
         # A group is the run of rows with one subject and one object.
-        first_rows = np.flatnonzero(np.diff(subjects, prepend=-1) | np.diff(objects, prepend=-1))
-        self.starts = np.append(first_rows, len(order))
-        self.sizes, subject, own = np.diff(self.starts), subjects[first_rows], rating[objects[first_rows]]
+        first_rows = np.flatnonzero(np.diff(subjects, prepend=np.int32(-1)) | np.diff(objects, prepend=np.int32(-1)))
+        self.starts = np.append(first_rows, len(subjects))
+        self.sizes, subject, own = np.diff(self.starts), subjects[first_rows].astype(int), rating[objects[first_rows]]
         place = subject * 10_000 + own  # rises from group to group
         needed = np.floor(round(400 * min_concreteness, 6)) - 2 * rating[subject] - own
         self.first = np.searchsorted(place, subject * 10_000 + needed, side="right")  # first group that passes
@@ -71,32 +67,29 @@ class _Pairs:
 
 # %% ../../nbs/03_mine_triplets.ipynb #589bdfdb
 def mine_triplets(
-    relations: pd.DataFrame,
+    relations: pd.DataFrame | Iterable[pd.DataFrame],
     n: int,
     seed: int = 0,
     min_images: int = 5,
     min_concreteness: float = 4.8,
     rate: Callable[[str], float] = concreteness,
 ) -> pd.DataFrame:
-    """Up to `n` distinct triplets from a table of `image`, `subject`, `predicate` and `object`."""
+    """Up to `n` distinct triplets from a table of `image`, `subject`, `predicate` and `object`, or its chunks."""
     if n < 1 or seed < 0:
         raise InputError("The number of triplets must be at least 1, and the seed at least 0.")
-    (image, images), (predicate, predicates) = (pd.factorize(relations[name]) for name in ("image", "predicate"))
-    noun, nouns = pd.factorize(pd.concat([relations["subject"], relations["object"]]))
-    facts = pd.DataFrame(
-        {"image": image, "subject": noun[: len(image)], "predicate": predicate, "object": noun[len(image) :]}
-    )
-    rating = np.array([round(100 * rate(word)) for word in nouns], dtype=int)
-    pairs, rng = _Pairs(facts.drop_duplicates(), rating, min_images, min_concreteness), np.random.default_rng(seed)
-    image, predicate, other = (pairs.facts[name] for name in ("image", "predicate", "object"))
-    condition, count = predicate * len(nouns) + other, n + n // 4 + 100
+    facts = Facts([relations] if isinstance(relations, pd.DataFrame) else relations, rate)
+    pairs, rng = _Pairs(facts, min_images, min_concreteness), np.random.default_rng(seed)
+    images, predicates, nouns, rating = facts.images, facts.predicates, facts.nouns, facts.rating
+    (image, subjects, predicate, other), count = facts.columns.values(), n + n // 4 + 100
     reference = target = np.zeros(0, dtype=int)
     while len(target) < n:
         more = pairs.every(rng) if (last := count >= pairs.total) else pairs.draw(count, rng)
         reference, target = np.append(reference, more[0]), np.append(target, more[1])
-        triplet = pd.DataFrame(
-            {"images": image[reference] * len(images) + image[target], "condition": condition[target]}
+        both, condition = (
+            image[reference].astype(int) * len(images) + image[target],
+            predicate[target].astype(int) * len(nouns) + other[target],
         )
+        triplet = pd.DataFrame({"images": both, "condition": condition})
         keep = ~triplet.duplicated().to_numpy() & (image[reference] != image[target])
         reference, target, count = reference[keep][:n], target[keep][:n], count * 2
         if last:
@@ -105,19 +98,11 @@ def mine_triplets(
         cause = (
             f"no subject is in at least {min_images} photos with two different objects, at a mean concreteness above"
         )
-        cause = (
-            f"of {len(relations):,} relations, {cause} {min_concreteness}"
-            if len(relations)
-            else "they hold no relation"
-        )
+        cause = f"of {facts.count:,} relations, {cause} {min_concreteness}" if facts.count else "they hold no relation"
         raise InputError(f"The captions yield no triplet: {cause}.")
     if len(target) < n:
         note(f"Only {len(target):,} distinct triplets exist, fewer than the {n:,} asked for.")
-    words, objects, subject = (
-        predicates.take(predicate[target]),
-        nouns.take(other[target]),
-        pairs.facts["subject"][target],
-    )
+    words, objects, subject = predicates.take(predicate[target]), nouns.take(other[target]), subjects[target]
     columns = {"reference": images.take(image[reference]), "target": images.take(image[target])}
     columns |= {
         "condition": words + " " + objects,
@@ -152,14 +137,22 @@ def mine(
     min_concreteness: float = 4.8,
     caption_column: str | None = None,
     image_column: str | None = None,
+    cluster: str | None = None,
 ) -> pd.DataFrame:
     """Mine `n` triplets from a caption table or shards, and write them to `out` if it is given."""
-    if out and Path(out).exists() and not _holds_triplets(Path(out)):
+    out = Path(out).expanduser() if out else None
+    if out and out.exists() and not _holds_triplets(out):
         raise InputError(f"{out} exists and is not a file of triplets, so it is not replaced. Choose another name.")
-    graphs = scene_graphs(named(read_captions(Path(captions), caption_column, image_column), Path(captions)))
-    note(f"Parsed {graphs.captions:,} captions; {graphs.without_relation:,} have no relation.")
-    triplets = mine_triplets(graphs.relations, n, seed, min_images, min_concreteness)
+
+    def relations() -> Iterator[pd.DataFrame]:
+        count = empty = 0
+        for graphs in graph_chunks(caption_chunks(Path(captions), caption_column, image_column, named=True), cluster):
+            count, empty = count + graphs.captions, empty + graphs.without_relation
+            yield graphs.relations
+        note(f"Parsed {count:,} captions; {empty:,} have no relation.")
+
+    triplets = mine_triplets(relations(), n, seed, min_images, min_concreteness)
     if out:
-        write_triplets(triplets, Path(out))
+        write_triplets(triplets, out)
         note(f"Wrote {len(triplets):,} triplets to {out}.")
     return triplets
