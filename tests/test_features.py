@@ -106,3 +106,25 @@ def test_a_wrong_model_name_is_explained(model, cause):
 def test_openai_weights_get_quickgelu_under_either_name():
     plain, quick = (Features(f"{name}:openai").encoder for name in ["ViT-B-16", "ViT-B-16-quickgelu"])
     assert plain.revision == quick.revision and "QuickGELU" in str(plain.network)
+
+
+def test_int8_is_close_to_fp32_and_does_not_depend_on_the_batch(album, monkeypatch):
+    if not torch.cpu.get_capabilities().get("avx2") or torch.cuda.is_available():
+        pytest.skip("needs an x86 processor and no GPU")
+    monkeypatch.setenv("GENECIS_PRECISION", "int8")
+    features, (model, _, preprocess) = Features(), open_clip.create_model_and_transforms("ViT-B-16-quickgelu", "openai")
+    pixels = [preprocess(Image.open(one.path)) for one in pictures_of(album)[:3]]
+    with torch.no_grad():
+        exact, rounded = (
+            model.eval().encode_image(torch.stack(pixels)),
+            torch.tensor(features.images(pictures_of(album)[:3])),
+        )
+    assert 0.98 < torch.cosine_similarity(exact, rounded).min() < 0.99999 and "int8" in features.space("")
+    alone = torch.frombuffer(bytearray(CENTRE.embed(features.encoder, pixels[:1])[0]), dtype=torch.float32)
+    assert torch.cosine_similarity(alone, rounded[0], dim=0) > 0.998
+
+
+def test_an_unknown_precision_is_refused(tiny, monkeypatch):
+    monkeypatch.setenv("GENECIS_PRECISION", "fp8")
+    with pytest.raises(InputError, match="Choose fp32, bf16 or int8"):
+        Features(tiny)

@@ -7,21 +7,25 @@ __all__ = ['CENTRE', 'View', 'Features']
 
 # %% ../../nbs/lib/common/features.ipynb #ce7d6475
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from .encoder import Encoder, embed_tokens
+from .cluster import spread
+from .encoder import Encoder, embed_tokens, on_device
 from .errors import InputError
 from .pictures import Picture, open_picture
 from .settings import DEFAULT_MODEL
 from .store import Array, Store, content_keys
+from .vit import embed_pixels
 
 # %% ../../nbs/lib/common/features.ipynb #c6cf5113
 class View(NamedTuple):
@@ -39,11 +43,22 @@ def _rows(features: Tensor) -> list[bytes]:
 CENTRE = View(
     "centre-1",
     lambda encoder, image: encoder.preprocess(image),
-    lambda encoder, pixels: _rows(encoder.network.encode_image(torch.stack(pixels).to(encoder.device))),
+    lambda encoder, pixels: _rows(embed_pixels(encoder.network, on_device(pixels, encoder.device))),
 )
 
-# %% ../../nbs/lib/common/features.ipynb #6cd8d91f
-def _prepared(encoder: Encoder, view: View, batches: list[list[Picture]]) -> Iterator[list[Tensor | None]]:
+# %% ../../nbs/lib/common/features.ipynb #651abf0c
+def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    left = iter(items)
+    return iter(lambda: list(islice(left, size)), [])
+
+
+def _batch_size(encoder: Encoder) -> int:
+    return 4 if encoder.device.type == "cpu" else 128  # on a CPU, more would not fit its caches
+
+
+def _encoded(encoder: Encoder, view: View, pictures: Iterable[Picture]) -> Iterator[bytes | None]:
+    """Each picture's row, or None if it cannot be read."""
+
     def prepare(picture: Picture) -> Tensor | None:
         try:
             image = open_picture(picture, at_least=512)
@@ -51,42 +66,63 @@ def _prepared(encoder: Encoder, view: View, batches: list[list[Picture]]) -> Ite
             return None
         return view.prepare(encoder, image)
 
+    batches = _batches(pictures, _batch_size(encoder))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        ahead = pool.map(prepare, batches[0])
-        for following in [*batches[1:], []]:
-            ready, ahead = ahead, pool.map(prepare, following)
-            yield list(ready)
+        ahead = pool.map(prepare, next(batches, []))
+        for following in chain(batches, [[]]):
+            ready, ahead = list(ahead), pool.map(prepare, following)
+            good = [item for item in ready if item is not None]
+            with torch.inference_mode(), encoder.autocast():
+                rows = iter(view.embed(encoder, good) if good else [])
+            yield from (None if item is None else next(rows) for item in ready)
+
+# %% ../../nbs/lib/common/features.ipynb #1ed51ad9
+@cache
+def _node_encoder(model: str, tuned: Path | None, revision: str, precision: str) -> Encoder:
+    encoder = Encoder(model, Store(), tuned)
+    if encoder.revision != revision:
+        raise InputError(f"A node of the cluster has other weights for {model} than this machine.")
+    encoder.precision = precision
+    return encoder
+
+
+def _on_node(encoder: Callable[[], Encoder], view: View, pictures: list[Picture]) -> list[bytes | None]:
+    if unseen := [picture.path for picture in pictures if not Path(picture.path).exists()]:
+        raise InputError(
+            f"A node of the cluster cannot see {unseen[0]}. All nodes need the photos under the same path."
+        )
+    return list(_encoded(encoder(), view, pictures))
 
 
 class Features:
-    """The features that `model` gives pictures and texts, encoded on first use."""
+    """The features that `model` gives pictures and texts, encoded on first use; the pictures on `cluster`, if given."""
 
-    def __init__(self, model: str = DEFAULT_MODEL, tuned: Path | None = None) -> None:
-        self.store = Store()
-        self.encoder = Encoder(model, self.store, tuned)
+    def __init__(self, model: str = DEFAULT_MODEL, tuned: Path | None = None, cluster: str | None = None) -> None:
+        self.store, self.cluster = Store(), cluster
+        self.encoder = Encoder(model, self.store, tuned, allow_int8=True)
+        self.space = self.encoder.space
 
-    def space(self, name: str) -> str:
-        """Where the store keeps this model's features of the kind `name`."""
-        return f"{self.encoder.revision}/{self.encoder.precision}/{name}"
+    def _outcomes(self, pictures: Iterable[Picture], view: View) -> Iterator[bytes | None]:
+        encoder = self.encoder
+        if not self.cluster:
+            return _encoded(encoder, view, pictures)
+        work = partial(
+            _on_node, partial(_node_encoder, encoder.name, encoder.tuned, encoder.revision, encoder.precision), view
+        )
+        return chain.from_iterable(spread(work, _batches(pictures, 8 * _batch_size(encoder)), self.cluster, gpu=True))
 
     def encode(self, pictures: Sequence[Picture], view: View = CENTRE) -> tuple[list[str], dict[Picture, str]]:
         """Encode what the store lacks. Returns every picture's key, and the cause for each unreadable one."""
         keys, space = content_keys(self.store, pictures), self.space(view.name)
-        by_key, size = dict(zip(keys, pictures, strict=True)), 4 if self.encoder.device.type == "cpu" else 128
-        todo, failed = self.store.missing(space, filter(None, keys)), set()
-        batches = [todo[start : start + size] for start in range(0, len(todo), size)]
-        if batches:
-            prepared = _prepared(self.encoder, view, [[by_key[key] for key in batch] for batch in batches])
-            with tqdm(total=len(todo), desc="Encoding photos", unit="photo", delay=1) as progress:
-                for batch, pixels in zip(batches, prepared, strict=True):
-                    good = {key: item for key, item in zip(batch, pixels, strict=True) if item is not None}
-                    failed.update(set(batch) - set(good))
-                    with torch.inference_mode(), self.encoder.autocast():
-                        rows = view.embed(self.encoder, list(good.values())) if good else []
-                    self.store.put(space, zip(good, rows, strict=True))
-                    progress.update(len(batch))
-        unreadable = [picture for picture, key in zip(pictures, keys, strict=True) if not key or key in failed]
-        return keys, {picture: _cause(picture) for picture in unreadable}
+        by_key, failed = dict(zip(keys, pictures, strict=True)), {""}
+        if todo := self.store.missing(space, filter(None, keys)):
+            outcomes = tqdm(
+                self._outcomes(map(by_key.__getitem__, todo), view), "Encoding photos", len(todo), unit="photo", delay=1
+            )
+            for batch in _batches(zip(todo, outcomes, strict=True), _batch_size(self.encoder)):
+                self.store.put(space, [(key, row) for key, row in batch if row])
+                failed.update(key for key, row in batch if not row)
+        return keys, {picture: _cause(picture) for picture, key in zip(pictures, keys, strict=True) if key in failed}
 
     def keys(self, pictures: Sequence[Picture], view: View = CENTRE) -> list[str]:
         """The store's keys for `pictures`, all of which must be readable."""

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from ..common.encoder import Encoder
+from ..common.encoder import Encoder, on_device
 from ..common.errors import UnsupportedModelError
 from ..common.features import Features, View
 from ..common.store import Array
@@ -87,7 +87,7 @@ def _embed(encoder: Encoder, pixels: list[Tensor]) -> list[bytes]:
     for index, picture in enumerate(pixels):
         by_shape[picture.shape].append(index)
     for indices in by_shape.values():
-        batch = torch.stack([pixels[index] for index in indices]).to(encoder.device)
+        batch = on_device([pixels[index] for index in indices], encoder.device)
         wholes, patches = (part.float().cpu() for part in embed_patches(encoder.network.visual, batch))
         with torch.autocast("cpu", enabled=False):
             rows |= dict(zip(indices, map(_row, wholes, patches), strict=True))
