@@ -103,7 +103,7 @@ def server(monkeypatch):
         def log_message(self, *arguments):
             pass
 
-    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
+    monkeypatch.setattr("genecis_study.common.downloads.sleep", lambda seconds: None)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.faults, server.starts = bytes(range(256)) * 2000, [], []
@@ -111,3 +111,28 @@ def server(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def released(tiny, tmp_path):
+    """A head and a backbone in the authors' layout, and the two networks."""
+    import torch
+
+    from genecis_study.common.features import Features
+    from genecis_study.retrieval.combiner import Combiner
+
+    torch.manual_seed(1)
+    clip = Features(tiny).encoder.network
+    for parameter in clip.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    layers = {"text_projection_layer": (40, 16), "image_projection_layer": (40, 16), "combiner_layer": (80, 80)}
+    layers |= {"output_layer": (16, 80), "dynamic_scalar.0": (80, 80), "dynamic_scalar.3": (1, 80)}
+    head = {
+        f"{name}.{part}": 0.2 * torch.randn(size)
+        for name, shape in layers.items()
+        for part, size in [("weight", shape), ("bias", shape[:1])]
+    }
+    for name, state in [("head", head), ("backbone", clip.state_dict())]:
+        torch.save({f"module.{key}": value for key, value in state.items()}, tmp_path / f"{name}.pt")
+    (combiner := Combiner(16, 40).eval()).load_state_dict(head)
+    return tmp_path / "head.pt", tmp_path / "backbone.pt", combiner, clip

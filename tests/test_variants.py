@@ -15,7 +15,6 @@ from genecis_study.common.features import Features
 from genecis_study.common.pictures import Picture, open_picture
 from genecis_study.common.settings import make_settings
 from genecis_study.retrieval.benchmark import Query
-from genecis_study.retrieval.combiner import Combiner
 from genecis_study.retrieval.examples import Examples
 from genecis_study.retrieval.methods import combiner_method
 from genecis_study.retrieval.released import import_released
@@ -26,28 +25,8 @@ from genecis_study.study.composed import composed_folder
 from genecis_study.study.contenders import record_benchmark
 from genecis_study.study.steps import Study
 from genecis_study.study.stitching import Stitching
-from genecis_study.study.sweeps import FINE_TUNED, UNCHANGED, record_sweeps
+from genecis_study.study.sweeps import FINE_TUNED, SHORT_FROZEN, SHORT_TUNED, UNCHANGED, _variants, record_sweeps
 from genecis_study.study.tables import load_records, table
-
-
-@pytest.fixture
-def released(tiny, tmp_path):
-    """A head and a backbone in the authors' layout, and the two networks."""
-    torch.manual_seed(1)
-    clip = Features(tiny).encoder.network
-    for parameter in clip.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    layers = {"text_projection_layer": (40, 16), "image_projection_layer": (40, 16), "combiner_layer": (80, 80)}
-    layers |= {"output_layer": (16, 80), "dynamic_scalar.0": (80, 80), "dynamic_scalar.3": (1, 80)}
-    head = {
-        f"{name}.{part}": 0.2 * torch.randn(size)
-        for name, shape in layers.items()
-        for part, size in [("weight", shape), ("bias", shape[:1])]
-    }
-    for name, state in [("head", head), ("backbone", clip.state_dict())]:
-        torch.save({f"module.{key}": value for key, value in state.items()}, tmp_path / f"{name}.pt")
-    (combiner := Combiner(16, 40).eval()).load_state_dict(head)
-    return tmp_path / "head.pt", tmp_path / "backbone.pt", combiner, clip
 
 
 def test_released_weights_score_as_their_own_networks_do(released, tiny, album, server):
@@ -137,6 +116,15 @@ def test_sweeps_have_every_variant_and_seed(tiny, tmp_path, finetune):
     shown, records = table(study.settings, "sweeps", UNCHANGED), load_records(study.settings, "sweeps")
     assert len(records) == 2 * len(shown) == 14 and (set(shown.loc[FINE_TUNED]) == {"not run"}) != finetune
     assert shown.loc[UNCHANGED].iloc[-1] == "+0.0 [+0.0, +0.0]" and len({record.key for record in records}) >= 12
+
+
+def test_the_short_pair_differs_in_its_encoders_alone(tiny, tmp_path):
+    study = Stitching(make_settings("test", model=tiny, out=tmp_path, short_finetune="3,8,1e-2"))
+    variants = {name: train(*recipes) for name, train, recipes in _variants(study) if name.startswith("short")}
+    frozen, tuned = (json.loads((variants[name] / "history.json").read_text()) for name in (SHORT_FROZEN, SHORT_TUNED))
+    assert frozen["best"]["step"] == tuned["best"]["step"] == 3
+    assert frozen["history"][0]["loss"] == pytest.approx(tuned["history"][0]["loss"], rel=2e-2)
+    assert frozen["best"]["loss"] != pytest.approx(tuned["best"]["loss"], rel=2e-2)
 
 
 def test_composed_triplets_differ_from_their_scene_by_one_named_object():

@@ -8,6 +8,7 @@ __all__ = ['Loop']
 # %% ../../nbs/lib/common/loop.ipynb #77fc2cc6
 import math
 import pickle
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,13 +31,13 @@ class Loop(ABC):
 
     def __init__(self, model: nn.Module, groups: list[dict[str, Any]], steps: int, seed: int, warm_up: int = 0) -> None:
         self.model, self.steps, self.seed, self.warm_up = model, steps, seed, warm_up
-        self.accelerator = Accelerator()
+        self.accelerator = Accelerator(mixed_precision="no")  # the models choose their own
         self.model.to(self.accelerator.device)
         self.optimizer = self.accelerator.prepare(torch.optim.AdamW(groups, fused=True))
 
     @abstractmethod
     def losses(self, step: int) -> Iterator[Tensor]:
-        """The step's loss, in as many parts as memory demands."""
+        """This process's share of the step's loss, in as many parts as memory demands."""
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
@@ -46,20 +47,29 @@ class Loop(ABC):
     def merit(self, scores: dict[str, float]) -> float:
         """The weights whose `scores` have the highest merit are kept."""
 
+    def gradients(self, step: int) -> float:
+        """Fill in the gradients of step number `step`, and return its loss."""
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0]))
+        total = torch.zeros((), device=self.accelerator.device)
+        for loss in self.losses(step):
+            self.accelerator.backward(loss)
+            total += loss.detach()
+        if self.accelerator.num_processes > 1:
+            parts = [total, *(one.grad for one in self.model.parameters() if one.grad is not None)]
+            for work in [torch.distributed.all_reduce(part, async_op=True) for part in parts]:
+                work.wait()
+        return total.item()
+
     def step(self, step: int) -> float:
         """Take step number `step`, and return its loss."""
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0]))
-        total, rise = 0.0, min(1, (step + 1) / (self.warm_up + 1))
+        if not math.isfinite(loss := self.gradients(step)):
+            raise InputError(f"Training diverged at step {step + 1}. Lower the parameter {self.rates}.")
+        rise = min(1, (step + 1) / (self.warm_up + 1))
         for group in self.optimizer.param_groups:
             group["lr"] = rise * group["peak"] * (1 + math.cos(math.pi * step / self.steps)) / 2
-        for loss in self.losses(step):
-            if not loss.isfinite():
-                raise InputError(f"Training diverged at step {step + 1}. Lower the parameter {self.rates}.")
-            self.accelerator.backward(loss)
-            total += loss.item()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return total
+        return loss
 
     def fit(self, state_file: Path) -> dict[str, Any]:
         """Train on from `state_file`, if it exists. Returns the `history`, its `best` row and that row's `weights`."""
@@ -69,7 +79,15 @@ class Loop(ABC):
             min(-(-self.steps // 16), 1000),
             [],
         )
-        for step in tqdm(range(start, self.steps), "Training", self.steps, initial=start, unit="step", delay=1):
+        for step in tqdm(
+            range(start, self.steps),
+            "Training",
+            self.steps,
+            initial=start,
+            unit="step",
+            delay=1,
+            disable=not self.accelerator.is_main_process,
+        ):
             losses.append(self.step(step))
             if (step + 1) % every == 0 or step + 1 == self.steps:
                 row, losses = {"step": step + 1, "loss": float(np.mean(losses))} | self.validate(), []
@@ -77,16 +95,28 @@ class Loop(ABC):
                 if not state["best"] or self.merit(row) > self.merit(state["best"]):
                     state["best"] = row
                     state["weights"] = {name: value.cpu().clone() for name, value in self.model.state_dict().items()}
-                with writing(state_file) as scratch:
-                    torch.save(
-                        state | {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, scratch
-                    )
+                if self.accelerator.is_main_process:
+                    self._save(state, state_file)
         return state
+
+    def _save(self, state: dict[str, Any], state_file: Path) -> None:
+        with writing(state_file) as scratch:
+            try:
+                torch.save(
+                    state | {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, scratch
+                )
+            except RuntimeError:  # torch's word for any failed write
+                raise InputError(
+                    f"Cannot write {state_file}. Check the disk's free space, or move the cache with GENECIS_CACHE."
+                ) from None
 
     def _resume(self, state_file: Path) -> dict[str, Any]:
         try:
+            with zipfile.ZipFile(state_file) as archive:
+                if archive.testzip():  # torch does not check the sums that it writes
+                    raise zipfile.BadZipFile
             state: dict[str, Any] = torch.load(state_file, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile):
             if state_file.exists():
                 note(f"The training state {state_file} is damaged, so training starts again.")
             return {"history": [], "best": {}}

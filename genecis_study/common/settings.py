@@ -32,12 +32,10 @@ DEFAULT_MODEL = "ViT-B-16-quickgelu:openai"
 TRANSFER_FOLDERS = ("cirr", "mit_states", "circo", "fashioniq")
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
-Names = Annotated[
-    tuple[str, ...],
-    BeforeValidator(
-        lambda given: [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
-    ),
-]
+_WITH_COMMAS = BeforeValidator(
+    lambda given: [part.strip() for part in given.split(",") if part.strip()] if isinstance(given, str) else given
+)
+Names = Annotated[tuple[str, ...], _WITH_COMMAS]
 Stage = Literal["tilt", "pretrain", "distil", "adaptor", "generator"]
 _NUMBERED = {"1": "distil", "2": "adaptor", "3": "generator"}  # ObjectStitch's own three stages
 
@@ -94,7 +92,9 @@ class Settings(Recipe):
     supervised_photos: Location | None = None  # default: the folder of that table
     released_head: str | None = None  # the authors' weights for `model`, as files or addresses
     released_backbone: str | None = None
-    sweep_finetune: bool = False  # whether the sweeps also fine-tune the encoders, which takes a GPU
+    sweep_finetune: bool = False  # whether the sweeps fine-tune the encoders at full length, which takes a GPU
+    # Or else the steps, batch size and encoder_lr of one short pair of runs, frozen and fine-tuned.
+    short_finetune: Annotated[Schedule, _WITH_COMMAS] | None = None
     composed_scenes: Annotated[int, Field(ge=2)] = 20_000  # scenes that get objects added, for one of the sweeps
     backbones: Names = ()  # models to compare with `model`, each optionally followed by =its ImageNet accuracy
     objects: Location = Path("duts")  # photos with masks: a folder with images/ and masks/, or COCO instances
@@ -122,6 +122,7 @@ class Settings(Recipe):
     )
     outside: Names = ()  # folders with other methods' results, each named after its method
     fetch_metrics: bool = False  # download the Inception and AlexNet weights behind FID and LPIPS
+    cluster: str | None = None  # the address of a Ray cluster, which then parses and encodes
     run_name: str = ""  # the preset, and a hash of the parameters that differ from it
 
     @property
@@ -143,6 +144,23 @@ class Settings(Recipe):
     def run_dir(self) -> Path:
         """Where this run's notebooks, records and checkpoints go."""
         return self.out / "runs" / self.run_name
+
+    def claim(self) -> None:
+        """Make the run's folder this data's, unless it holds the results of another data folder that still exists."""
+        mark, data = self.run_dir / ".data", str(self.data.resolve())
+        earlier = mark.read_text(encoding="utf-8") if mark.exists() else ""
+        if (
+            earlier not in ("", data)
+            and not self.scenes
+            and Path(earlier).exists()
+            and any(self.run_dir.glob("results/*.json"))
+        ):
+            raise InputError(
+                f"{self.run_dir} holds the results for the data in {earlier}. Give that as --data, or another --out."
+            )
+        self.run_dir.mkdir(parents=True, exist_ok=True)
+        if earlier != data:
+            mark.write_text(data, encoding="utf-8")
 
     @property
     def figure_dir(self) -> Path:
@@ -183,6 +201,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"captions": "flickr8k/Flickr8k.token.txt", "held_out": "flickr8k/Flickr_8k.devImages.txt"}
     | {"templates": "genecis_reduced", "n_triplets": 40_000, "epochs": 4, "seeds": 3}
     | {"more_captions": "cc3m/Validation_GCC-1.1.0-Validation.tsv", "schedules": _SMALL, "captioned_photos": 1500}
+    | {"short_finetune": (32, 16, 4e-6)}
     | {"composed_scenes": 200, "compared_objects": 100, "captioner": "nearest", "backbones": _BACKBONES},
     "paper": {"download": True, "finetune": True, "generator": "sd", "guide_model": "ViT-L-14-quickgelu:openai"}
     | {"schedules": _SMALL | _PAPER, "sweep_finetune": True, "fetch_metrics": True}
@@ -222,13 +241,13 @@ def make_settings(preset: str = "demo", **given: Any) -> Settings:
     if "outside" in values:
         values["outside"] = tuple(str(Path(folder).expanduser().resolve()) for folder in settings.outside)
     changed = {name: value for name, value in values.items() if value != getattr(standard, name)}
-    changed = {name: value for name, value in changed.items() if name not in ("data", "out")}
+    changed = {name: value for name, value in changed.items() if name not in ("data", "out", "cluster")}
     run_name = f"{preset}-{fingerprint(changed)[:6]}" if changed else preset
     return settings.model_copy(update=values | {"run_name": run_name})
 
 
 def _absolute(value: Any) -> Any:
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return tuple(map(_absolute, value))
     return value.resolve() if isinstance(value, Path) else value
 

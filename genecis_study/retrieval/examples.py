@@ -13,8 +13,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from ..common.pictures import Picture
-from ..common.store import Array
-from .methods import unit
+from ..common.store import Array, unit
 
 # %% ../../nbs/lib/retrieval/examples.ipynb #c62f5d91
 class Examples(NamedTuple):

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Trainer']
 
-# %% ../../nbs/lib/retrieval/training.ipynb #fddd8013
-from collections.abc import Callable, Iterator, Sequence
+# %% ../../nbs/lib/retrieval/training.ipynb #f4859020
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..common.encoder import Encoder, embed_tokens
+from ..common.encoder import Encoder, embed_tokens, on_device
 from ..common.errors import InputError
 from ..common.features import Features
 from ..common.loop import Loop
@@ -29,45 +29,49 @@ from .methods import apply_combiner, cosine_scores
 # %% ../../nbs/lib/retrieval/training.ipynb #a82c4192
 class _Cached:
     def __init__(self, features: Features, pictures: Sequence[Picture], texts: Sequence[str]) -> None:
-        self.images, self.texts = features.images(pictures), features.texts(texts)
+        self.device, self.tables = (
+            features.encoder.device,
+            [torch.from_numpy(one) for one in (features.images(pictures), features.texts(texts))],
+        )
+        if self.device.type == "cuda" and 2 * sum(one.nbytes for one in self.tables) < torch.cuda.mem_get_info()[0]:
+            self.tables = [one.to(self.device) for one in self.tables]
 
-    def __call__(self, pictures: Array, texts: Array) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(self.images[pictures]), torch.from_numpy(self.texts[texts])
+    def images(self, rows: Array) -> Tensor:
+        return self.tables[0][rows].to(self.device)
 
-    def everything(self) -> tuple[Array, Array]:
-        return self.images, self.texts
+    def texts(self, rows: Array) -> Tensor:
+        return self.tables[1][rows].to(self.device)
+
+    def expect(self, rows: Array) -> None:
+        """Nothing has to be read ahead."""
 
 
 class _Live:
     def __init__(self, encoder: Encoder, pictures: Sequence[Picture], texts: Sequence[str]) -> None:
         self.encoder, self.pictures, self.tokens = encoder, pictures, encoder.tokenize(texts)
+        self.pool, self.ahead = ThreadPoolExecutor(), dict[bytes, Iterator[Tensor]]()
 
-    def _images(self, rows: Array) -> Tensor:
-        with ThreadPoolExecutor() as pool:
-            pixels = list(pool.map(lambda row: self.encoder.preprocess(open_picture(self.pictures[row], 512)), rows))
+    def _decode(self, rows: Array) -> Iterator[Tensor]:
+        return self.pool.map(lambda row: self.encoder.preprocess(open_picture(self.pictures[row], 512)), rows)
+
+    def images(self, rows: Array) -> Tensor:
+        decoded = self.ahead.pop(key) if (key := rows.tobytes()) in self.ahead else self._decode(rows)
+        pixels = on_device(list(decoded), self.encoder.device)
         with self.encoder.autocast():
-            features: Tensor = self.encoder.network.encode_image(torch.stack(pixels).to(self.encoder.device))
+            features: Tensor = self.encoder.network.encode_image(pixels)
         return features.float()
 
-    def _texts(self, rows: Array) -> Tensor:
+    def texts(self, rows: Array) -> Tensor:
         with self.encoder.autocast():
             return embed_tokens(self.encoder.network, self.tokens[rows].to(self.encoder.device)).float()
 
-    def __call__(self, pictures: Array, texts: Array) -> tuple[Tensor, Tensor]:
-        return self._images(pictures), self._texts(texts)
-
-    def everything(self) -> tuple[Array, Array]:
-        def embed(function: Callable[[Array], Tensor], count: int) -> Array:
-            with torch.no_grad():
-                return torch.cat(
-                    [function(rows).cpu() for rows in np.array_split(np.arange(count), count // 64 + 1)]
-                ).numpy()
-
-        return embed(self._images, len(self.pictures)), embed(self._texts, len(self.tokens))
+    def expect(self, rows: Array) -> None:
+        """Decode the photos `rows` meanwhile."""
+        self.ahead = {rows.tobytes(): self._decode(rows)}
 
 # %% ../../nbs/lib/retrieval/training.ipynb #8feeeea0
 class Trainer(Loop):
-    """Trains a Combiner by `recipe`, and keeps the weights that score best on `validation`."""
+    """Trains a Combiner by `recipe`, and keeps the weights that score best on `validation`, or without it the last."""
 
     rates = "lr or encoder_lr"
 
@@ -77,7 +81,7 @@ class Trainer(Loop):
         self.triplets, self.validation, self.recipe = examples.triplets, validation, recipe
         self.negatives = np.full(len(self.triplets), -1) if examples.negatives is None else examples.negatives
         self.size = min(recipe.batch_size, len(self.triplets))
-        self.per_epoch = len(self.triplets) // self.size
+        self.per_epoch, self.order = len(self.triplets) // self.size, (-1, np.zeros(0, int))
         dim = features.texts(examples.texts[:1]).shape[1]
         torch.manual_seed(recipe.seed)
         self.combiner = Combiner(dim, recipe.width)
@@ -86,36 +90,76 @@ class Trainer(Loop):
         source: Callable[[Sequence[Picture], Sequence[str]], _Cached | _Live] = partial(_Cached, features)
         if recipe.finetune:
             encoder = Encoder(features.encoder.name, features.store)  # a copy of its own, since it will change
-            encoder.network.set_grad_checkpointing()
+            encoder.network.set_grad_checkpointing(self.size > 16)  # a third slower, for a tenth of the memory
             model["clip"], source = encoder.network, partial(_Live, encoder)
             groups.append({"params": encoder.network.parameters(), "peak": recipe.encoder_lr})
         self.source = source(examples.pictures, examples.texts)
-        self.held_out = [source(one.pictures, [query.condition for query in one.queries]) for one in validation]
+        self.shown = list(dict.fromkeys(picture for one in validation for picture in one.pictures))
+        self.asked = list(dict.fromkeys(query.condition for one in validation for query in one.queries))
+        self.held_out = source(self.shown, self.asked) if validation else None
         super().__init__(model, groups, recipe.epochs * self.per_epoch, recipe.seed)
-        self.order = (-1, np.zeros(0, int))
+        if self.size < self.accelerator.num_processes:
+            raise InputError(
+                f"A batch of {self.size} is too small for {self.accelerator.num_processes} processes. Raise batch_size."
+            )
 
-    def losses(self, step: int) -> Iterator[Tensor]:
-        """The contrastive loss of the step's batch."""
+    def _batch(self, step: int) -> tuple[Array, Array]:
+        """The step's pictures (targets, hard negatives, references) and conditions."""
         epoch, batch = divmod(step, self.per_epoch)
         if self.order[0] != epoch:
             self.order = (epoch, np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.triplets)))
         rows = self.order[1][batch * self.size : (batch + 1) * self.size]
         (reference, target, condition), hard = self.triplets[rows].T, self.negatives[rows]
-        images, texts = (
-            part.to(self.accelerator.device)
-            for part in self.source(np.concatenate([target, hard[hard >= 0], reference]), condition)
-        )
-        queries = self.combiner.train()(images[-self.size :], texts)
-        yield contrastive_loss(queries, images if self.recipe.reference_negatives else images[: -self.size])
+        return np.concatenate([target, hard[hard >= 0], reference]), condition
 
+    def _gathered(self, embed: Callable[[Array], Tensor], rows: Array) -> Tensor:
+        own, processes = embed(rows[self._share]), self.accelerator.num_processes
+        if processes == 1:
+            return own
+        everyone = own.new_zeros(len(rows), own.shape[1])
+        everyone[self._share] = own.detach()
+        torch.distributed.all_reduce(everyone)
+        # The loss is divided among the processes, but only this one carries these rows' gradient back.
+        everyone[self._share] = own + (processes - 1) * (own - own.detach())
+        return everyone
+
+    @property
+    def _share(self) -> slice:
+        return slice(self.accelerator.process_index, None, self.accelerator.num_processes)
+
+    def losses(self, step: int) -> Iterator[Tensor]:
+        """This process's share of the contrastive loss of the step's batch."""
+        pictures, conditions = self._batch(step)
+        images, texts = self._gathered(self.source.images, pictures), self._gathered(self.source.texts, conditions)
+        self.source.expect(self._batch(step + 1)[0][self._share])
+        queries = self.combiner.train()(images[-self.size :], texts)
+        yield (
+            contrastive_loss(queries, images if self.recipe.reference_negatives else images[: -self.size])
+            / self.accelerator.num_processes
+        )
+
+    @torch.no_grad()
     def validate(self) -> dict[str, float]:
         """R@1 in percent: the mean, and each validation task's."""
+        if not self.held_out:
+            return {}
+        images, texts = _by_item(self.held_out.images, self.shown), _by_item(self.held_out.texts, self.asked)
         combine, recalls = partial(apply_combiner, self.combiner.eval()), {}
-        for benchmark, source in zip(self.validation, self.held_out, strict=True):
-            ranks = benchmark.rank(cosine_scores(combine, *source.everything(), benchmark.queries))
-            recalls[benchmark.task] = 100 * float(np.mean(np.array(ranks) == 1))
+        for one in self.validation:
+            features = (
+                np.stack([images[picture] for picture in one.pictures]),
+                np.stack([texts[query.condition] for query in one.queries]),
+            )
+            recalls[one.task] = 100 * float(
+                np.mean(np.array(one.rank(cosine_scores(combine, *features, one.queries))) == 1)
+            )
         return {"R@1": float(np.mean([*recalls.values()]))} | recalls
 
     def merit(self, scores: dict[str, float]) -> float:
         """Mean R@1."""
-        return scores["R@1"]
+        return scores["R@1" if self.validation else "step"]
+
+
+def _by_item(embed: Callable[[Array], Tensor], items: Sequence[Hashable]) -> dict[Hashable, Array]:
+    parts = np.array_split(np.arange(len(items)), len(items) // 64 + 1)
+    return dict(zip(items, torch.cat([embed(rows).cpu() for rows in parts]).numpy(), strict=True))

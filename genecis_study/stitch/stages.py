@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..common.encoder import has_fast_bf16
-from ..common.errors import downloading
+from ..common.errors import InputError, downloading
 from ..common.loop import Loop
 from ..common.pictures import open_picture
 from ..common.settings import Schedule
@@ -50,28 +50,39 @@ class StageTrainer(Loop):
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         groups = [{"params": trained, "peak": schedule.lr, "weight_decay": 0.05}]
         super().__init__(model, groups, schedule.steps, seed, warm_up=schedule.steps // 20)
+        if self.batch_size < self.accelerator.num_processes:
+            raise InputError(f"stage_batch_size must be at least the {self.accelerator.num_processes} processes.")
 
-    def _parts(self, subjects: Sequence[Subject], rng: np.random.Generator) -> Iterator[Tensor]:
-        device = self.accelerator.device
-        for start in range(0, len(subjects), self.chunk):
-            part = subjects[start : start + self.chunk]
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and has_fast_bf16(device)):
-                loss = self.loss(part, rng)
-            yield loss * len(part) / len(subjects)
+    def _part(self, subjects: Sequence[Subject], start: int, size: int, rng: np.random.Generator) -> Tensor:
+        device, part = self.accelerator.device, subjects[start : start + size]
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and has_fast_bf16(device)):
+            loss = self.loss(part, rng)
+        return loss * len(part) / len(subjects)
 
     def losses(self, step: int) -> Iterator[Tensor]:
-        """The loss of a random batch."""
+        """The loss of this process's chunks of a random batch."""
         for module in self.model.modules():  # frozen layers keep their batch statistics
             module.training = all(parameter.requires_grad for parameter in module.parameters(recurse=False))
-        rng, subjects = np.random.default_rng([self.seed, step]), self.split.training
-        return self._parts([subjects[row] for row in rng.integers(len(subjects), size=self.batch_size)], rng)
+        rng, processes = np.random.default_rng([self.seed, step]), self.accelerator.num_processes
+        batch = [self.split.training[row] for row in rng.integers(len(self.split.training), size=self.batch_size)]
+        size = min(self.chunk, self.batch_size // processes)
+        for start in range(0, len(batch), size)[self.accelerator.process_index :: processes]:
+            if start:
+                rng = np.random.default_rng([self.seed, step, start])
+                torch.manual_seed(int(rng.integers(2**63)))
+            yield self._part(batch, start, size, rng)
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
         """The loss on held-out subjects."""
         self.model.eval()
         torch.manual_seed(0)
-        return {"held_out": sum(loss.item() for loss in self._parts(self.split.held_out, np.random.default_rng(0)))}
+        held, rng = self.split.held_out, np.random.default_rng(0)
+        return {
+            "held_out": sum(
+                self._part(held, start, self.chunk, rng).item() for start in range(0, len(held), self.chunk)
+            )
+        }
 
     def merit(self, scores: dict[str, float]) -> float:
         """The lower the held-out loss, the better."""

@@ -18,7 +18,7 @@ from ..retrieval.recall import mean_over_tasks
 from .backbones import backbone_scores, correlation, summary
 from .contenders import SUPERVISED
 from .stitch_tables import estimate, saved
-from .sweeps import FINE_TUNED, UNCHANGED
+from .sweeps import FINE_TUNED, SHORT_FROZEN, SHORT_TUNED, UNCHANGED
 from .tables import hits
 from .transfer_tables import values
 from .votes import win_rates
@@ -47,13 +47,19 @@ def _above(interval: tuple[float, float, float], unit: str, mark: float = 0, dig
     style = f"{'+' * (not mark)}.{digits}f"
     return Finding("{:{s}} [{:{s}}, {:{s}}] {}".format(*interval, unit, s=style), interval[1] > mark)
 
-# %% ../../nbs/lib/study/claims.ipynb #0632c4ca
-def _gain(better: str, worse: str, _: Settings, records: list[Record]) -> Finding | None:
+# %% ../../nbs/lib/study/claims.ipynb #dd32abf3
+def _gain(better: str, worse: str, _: Settings, records: list[Record], caveat: str = "") -> Finding | None:
     if not {better, worse} <= (found := hits(records)).keys():
         return None
     return _above(
-        mean_over_tasks([found[better][task] - found[worse][task] for task in found[better]]), "points of mean R@1"
+        mean_over_tasks([found[better][task] - found[worse][task] for task in found[better]]),
+        f"points of mean R@1{caveat}",
     )
+
+
+def _fine_tuning(settings: Settings, records: list[Record]) -> Finding | None:
+    short = f", after only {settings.short_finetune.steps} steps and with one seed" if settings.short_finetune else ""
+    return _gain(FINE_TUNED, UNCHANGED, settings, records) or _gain(SHORT_TUNED, SHORT_FROZEN, settings, records, short)
 
 
 def _transfer(benchmark: str, published: float | None, _: Settings, records: list[Record]) -> Finding | None:
@@ -167,12 +173,7 @@ CLAIMS = {
             "benchmark",
             partial(_gain, "combiner", SUPERVISED),
         ),
-        Claim(
-            "Fine-tuning the encoders helps",
-            "16.8 against 15.1 †",
-            "sweeps_benchmark",
-            partial(_gain, FINE_TUNED, UNCHANGED),
-        ),
+        Claim("Fine-tuning the encoders helps", "16.8 against 15.1 †", "sweeps_benchmark", _fine_tuning),
         Claim(
             "Zero-shot on CIRR, it beats Image + Text",
             "R@1 27.3 against 21.8",

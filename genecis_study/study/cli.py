@@ -9,9 +9,9 @@ __all__ = ['make_parser', 'main']
 import argparse
 import json
 import os
-import sqlite3
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing, redirect_stdout
 from typing import Any
 
 import genecis_study
@@ -29,11 +29,14 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
 
     run = command("run", "run the study's notebooks")
-    run.add_argument("--preset", help="test, demo (the default), small or paper")
-    run.add_argument("--data", metavar="DIR", help="the data folder of small and paper")
+    train = command("train", "only train, on several processes under `accelerate launch --no_python`")
+    train.add_argument("what", metavar="MODEL", help="combiner or compositor")
+    for one in (run, train):
+        one.add_argument("--preset", help="test, demo (the default), small or paper")
+        one.add_argument("--data", metavar="DIR", help="the data folder of small and paper")
+        one.add_argument("-p", nargs=2, action="append", metavar=("NAME", "VALUE"), help="set a parameter")
     run.add_argument("--out", metavar="DIR", help="where runs/ and figures/ go (default: the checkout)")
     run.add_argument("--only", metavar="NOTEBOOK", help="one notebook, such as 04")
-    run.add_argument("-p", nargs=2, action="append", metavar=("NAME", "VALUE"), help="set a parameter")
     run.add_argument(
         "--dry-run", action="store_true", help="only list the downloads, the data to supply and the disk needed"
     )
@@ -116,6 +119,8 @@ def make_parser() -> argparse.ArgumentParser:
         one.add_argument("--image-column", metavar="NAME", help="the column that names the photos")
     for one in (mine, build, compose, batch):
         one.add_argument("--seed", type=int, help="default: 0")
+    for one in (run, parse, mine, evaluate):
+        one.add_argument("--cluster", metavar="ADDRESS", help="parse and encode on this Ray cluster")
     for one in (evaluate, search):
         one.add_argument("--profile", metavar="FILE", help="for the grounded method (default: the shipped one)")
         one.add_argument("--json", action="store_true", help="print JSON")
@@ -134,29 +139,34 @@ def _recall_lines(rows: list[dict[str, Any]]) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _call(command: str, arguments: dict[str, Any]) -> None:
+def _lines(command: str, arguments: dict[str, Any]) -> Generator[object, None, None]:
     as_json, parameters = arguments.pop("json", False), dict(arguments.pop("p", []))
     if arguments.pop("dry_run", False):
         from genecis_study.study.planning import plan, plan_lines
 
         arguments.pop("only", None)
-        print(*plan_lines(plan(**arguments | parameters)), sep="\n")
+        yield from plan_lines(plan(**arguments | parameters))
         return
-    result = getattr(genecis_study, command.replace("-", "_"))(**arguments | parameters)
-    if as_json:
-        print(json.dumps(result, indent=1))
-    elif command == "parse":
-        sys.stdout.writelines(f"{json.dumps(graph)}\n" for graph in result)
-    elif command == "evaluate":
-        print(*_recall_lines(result), sep="\n")
-    elif command == "search":
-        sys.stdout.writelines(f"{hit['score']:.4f}\t{hit['path']}\n" for hit in result)
-    elif command in ("build", "download", "compose-batch"):
-        print(*result, sep="\n")
-    elif command == "run":
-        if "only" not in arguments or "05" in arguments["only"] or "evaluate" in arguments["only"]:
-            print((result.figure_dir / "benchmark.md").read_text(encoding="utf-8"))
-        note(f"Notebooks and records are in {result.run_dir}, tables, figures and the report in {result.figure_dir}.")
+    with redirect_stdout(sys.stderr):  # what libraries print, as Ray does, is no result
+        result = getattr(genecis_study, command.replace("-", "_"))(**arguments | parameters)
+        if as_json:
+            yield json.dumps(result, indent=1)
+        elif command == "parse":
+            yield from map(json.dumps, result)
+        elif command == "evaluate":
+            yield from _recall_lines(result)
+        elif command == "search":
+            yield from (f"{hit['score']:.4f}\t{hit['path']}" for hit in result)
+        elif command in ("build", "download", "compose-batch", "train"):
+            yield from result
+        elif command == "run":
+            from genecis_study.study.runner import study_notebooks
+
+            if any(path.stem.endswith("_evaluate") for path in study_notebooks(arguments.get("only"))):
+                yield (result.figure_dir / "benchmark.md").read_text(encoding="utf-8")
+            note(
+                f"Notebooks and records are in {result.run_dir}, tables, figures and the report in {result.figure_dir}."
+            )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -167,12 +177,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         words[at : at + 2] = [f"--box={words[at + 1]}"]
     arguments = vars(make_parser().parse_args(words))
     try:
-        _call(arguments.pop("command"), arguments)
-        sys.stdout.flush()
+        with closing(_lines(arguments.pop("command"), arguments)) as lines:
+            (results := sys.stdout).writelines(f"{line}\n" for line in lines)
+        results.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, OSError, sqlite3.DatabaseError) as error:
-        note(f"genecis-study: {'the feature store failed: ' * isinstance(error, sqlite3.Error)}{error}")
+    except (InputError, OSError) as error:
+        note(f"genecis-study: {error}")
         return 1
     except KeyboardInterrupt:
         note("genecis-study: interrupted. Finished work is kept.")

@@ -8,6 +8,7 @@ __all__ = ['training', 'Study']
 # %% ../../nbs/lib/study/steps.ipynb #1ec0520d
 import hashlib
 import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
+import torch
 
 from ..common.downloads import SOURCES, download
 from ..common.errors import InputError, listed, note
@@ -22,8 +24,8 @@ from ..common.features import Features
 from ..common.photos import Photos
 from ..common.pictures import Picture
 from ..common.settings import Recipe, Settings, notebook_settings
-from ..common.store import content_keys
-from ..common.workspace import cache_dir, cached, code_fingerprint, fingerprint
+from ..common.store import content_keys, contents
+from ..common.workspace import cache_dir, cache_path, cached, code_fingerprint, fingerprint, is_intact
 from ..mining.annotations import from_graphs
 from ..mining.builder import build_templates
 from ..mining.corpus import Corpus, by_hash, held_out_images, read_captions, read_corpus
@@ -48,9 +50,17 @@ _GROUNDED = [f"retrieval.{name}" for name in ("fitting", "grounded", "gallery", 
 
 def training(name: str, key: str, train: Callable[[Path, Path], None]) -> Path:
     """The cached folder that `train` fills. Its second argument is a state file, which outlives an interruption."""
-    state_file = cache_dir() / "resume" / f"{key}.pt"
-    folder = cached(name, key, lambda scratch: train(scratch, state_file))
-    state_file.unlink(missing_ok=True)
+    state_file, folder = cache_dir() / "resume" / f"{key}.pt", cache_path(name, key)
+    if is_intact(folder):
+        return folder
+    if not (together := torch.distributed.is_initialized()) or not torch.distributed.get_rank():
+        cached(name, key, lambda scratch: train(scratch, state_file))
+        state_file.unlink(missing_ok=True)
+    else:  # the other processes of `accelerate launch` help, and keep nothing
+        with tempfile.TemporaryDirectory() as scratch:
+            train(Path(scratch, key), state_file)
+    if together:
+        torch.distributed.barrier()
     return folder
 
 
@@ -63,7 +73,8 @@ class Study:
     @classmethod
     def of_notebook(cls, namespace: dict[str, Any]) -> Self:
         """The study that the parameters of the running notebook describe."""
-        return cls(notebook_settings(namespace))
+        (settings := notebook_settings(namespace)).claim()
+        return cls(settings)
 
     def variant(self, **changes: Any) -> Self:
         """This study with another mining rule or model. It shares the run's folder, and what is loaded already."""
@@ -95,7 +106,7 @@ class Study:
     @cached_property
     def features(self) -> Features:
         """The frozen model's features."""
-        return Features(self.settings.model)
+        return Features(self.settings.model, cluster=self.settings.cluster)
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -114,7 +125,9 @@ class Study:
     @cached_property
     def graphs(self) -> Graphs:
         """The scene graphs of the training captions."""
-        return scene_graphs(self.corpus.only(self.corpus.pictures.keys() - self.held_out).captions)
+        return scene_graphs(
+            self.corpus.only(self.corpus.pictures.keys() - self.held_out).captions, self.settings.cluster
+        )
 
     @cached_property
     def graphs_key(self) -> str:
@@ -127,7 +140,9 @@ class Study:
         """Where the mined triplets are."""
         s = self.settings
         rule = s.n_triplets, s.seed, s.min_images, s.min_concreteness
-        key = fingerprint(self.graphs_key, rule, code_fingerprint("mining.triplets", "mining.concreteness"))
+        key = fingerprint(
+            self.graphs_key, rule, code_fingerprint("mining.triplets", "mining.facts", "mining.concreteness")
+        )
         return cached(
             "triplets.parquet", key, lambda path: write_triplets(mine_triplets(self.graphs.relations, *rule), path)
         )
@@ -236,14 +251,16 @@ class Study:
         vectors = self.features.images(list(pictures.values()))
         return make_examples(self.triplets, self.graphs.relations, pictures, vectors, recipe.near, recipe.seed)
 
-    def trained_on(self, examples_key: str, examples: Callable[[], Examples], recipe: Recipe) -> Path:
-        """The same for any `examples`, whose key must include `trainer_key`."""
-        key, encoder = fingerprint(examples_key, recipe.model_dump()), self.features.encoder
+    def trained_on(
+        self, examples_key: str, examples: Callable[[], Examples], recipe: Recipe, validated: bool = True
+    ) -> Path:
+        """The same for any `examples`, whose key includes `trainer_key`. Unless `validated`, the last step is kept."""
+        key, encoder = fingerprint(examples_key, recipe.model_dump(), validated), self.features.encoder
 
         def train(folder: Path, state_file: Path) -> None:
             from genecis_study.retrieval.training import Trainer  # importing accelerate takes seconds
 
-            state = Trainer(examples(), self.validation, self.features, recipe).fit(state_file)
+            state = Trainer(examples(), self.validation if validated else [], self.features, recipe).fit(state_file)
             write_checkpoint(state.pop("weights"), encoder.name, encoder.revision, folder / "combiner.safetensors")
             (folder / "history.json").write_text(json.dumps(state))
 
@@ -266,14 +283,13 @@ class Study:
             raise InputError(f"The captions {more} do not exist. docs/data.md has the layout of the data folder.")
 
         def fit(path: Path) -> None:
-            corpora = [self.graphs, *([scene_graphs(read_captions(more))] if more else [])]
+            corpora = [self.graphs, *([scene_graphs(read_captions(more), self.settings.cluster)] if more else [])]
             fit_profile(self.features, corpora, list(pictures.values()), tasks, without).save(path)
 
-        files = [Picture(str(one)) for one in ([more, *sorted(more.rglob("*"))] if more else [])]
         data = (
             self.graphs_key,
             self.picture_keys(pictures),
-            content_keys(self.features.store, files),
+            more and contents(more),
             [one.fingerprint(self.features.store) for one in tasks],
         )
         return cached(
