@@ -27,6 +27,7 @@ _HOMES = {
     "survey": "stitch.survey_page",
     "open_picture": "common.pictures",
     "compare": "study.comparing",
+    "train": "study.launching",
     "plan": "study.planning",
     "run": "study.runner",
 }

@@ -124,3 +124,17 @@ def test_a_malformed_template_is_named(cli, album, tmp_path, content, cause):
 def test_the_official_files_load_whole(real_data):
     tasks = [read_templates(real_data / "genecis" / f"{task}.json") for task in TASKS]
     assert [(len(task), len(task[0].gallery) + 1) for task in tasks] == [(2000, 10), (2112, 15), (1960, 15), (1960, 15)]
+
+
+def test_a_tilde_means_the_home_folder_in_every_function(tiny, scenes, tmp_path, monkeypatch):
+    from genecis_study import build, mine, parse
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "train").symlink_to(scenes / "train")
+    assert (
+        len(mine("~/train/captions.csv", 9, out="~/a.parquet")) == 9
+        and next(parse("~/train/captions.csv"))["relations"]
+    )
+    built = build("~/train/captions.csv", "~/tasks", "~/train", n=3)
+    assert (tmp_path / "a.parquet").exists() and built[0].parent == tmp_path / "tasks"
+    assert evaluate(f"~/tasks/{built[0].name}", "~/train", model=tiny)[0]["n"] == 3

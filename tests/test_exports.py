@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -28,3 +29,10 @@ def test_each_study_notebook_has_one_parameters_cell_of_real_settings():
         cells = nbformat.read(path, 4).cells
         assert sum("parameters" in cell.metadata.get("tags", []) for cell in cells) == 1, path
         assert {"preset"} <= set(inspect_notebook(path)) <= set(Settings.model_fields), path
+
+
+def test_imports_point_one_way():
+    level = {"common": 0, "mining": 1, "retrieval": 2, "stitch": 2, "study": 3}
+    for path in ROOT.glob("genecis_study/*/*.py"):
+        for other in re.findall(rf"(?:from \.\.|genecis_study\.)({'|'.join(level)})\.\w+ import", path.read_text()):
+            assert other == path.parent.name or level[other] < level[path.parent.name], path

@@ -9,6 +9,7 @@ __all__ = ['SUFFIXES', 'MAX_PIXELS', 'Box', 'Picture', 'crop_instance', 'as_colo
 # %% ../../nbs/lib/common/pictures.ipynb #922b41a7
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,7 @@ register_heif_opener()
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".heic", ".heif", ".avif", ".bmp", ".gif", ".tif", ".tiff"})
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below what phone cameras produce
+warnings.simplefilter("error", Image.DecompressionBombWarning)  # or it refuses only twice as many
 Box = tuple[float, float, float, float]  # x, y, width, height
 
 # %% ../../nbs/lib/common/pictures.ipynb #198ff21d
@@ -80,14 +82,16 @@ def reading(picture: Picture, at_least: int | None = None) -> Iterator[Image.Ima
     try:
         with Image.open(io.BytesIO(picture.data()) if picture.span else picture.path) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+                raise Image.DecompressionBombError
             if at_least and not picture.box:
                 image.draft(None, (at_least, at_least))
             ImageOps.exif_transpose(image, in_place=True)
             yield image
     except UnidentifiedImageError:
         raise InputError(f"Cannot read {picture.path}: it is empty or not a picture.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InputError(f"Cannot read {picture.path}: it has more than {MAX_PIXELS:,} pixels.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise InputError(f"Cannot read {picture.path}: {getattr(error, 'strerror', None) or error}.") from None
 
 

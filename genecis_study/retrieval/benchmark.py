@@ -120,7 +120,7 @@ def _picture(entry: Entry, path: str) -> Picture:
     """The entry's crop of `path`. The crop of a whole square photo is that photo, and shares its features."""
     box = entry.instance_bbox
     if box and box[:2] == (0, 0) and box[2] == box[3]:
-        with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
+        with suppress(OSError, Image.DecompressionBombError, Image.DecompressionBombWarning), Image.open(path) as image:
             box = None if image.size == box[2:] else box
     return Picture(path, box)
 

@@ -45,7 +45,7 @@ def make_method(
             raise InputError("No Combiner has been trained here. Run `genecis-study run`, or give --checkpoint.")
         checkpoint = max(trained, key=lambda path: path.stat().st_mtime)
         note(f"Using the Combiner {checkpoint}; --checkpoint chooses another.")
-    return combiner_method(Path(checkpoint), features)
+    return combiner_method(Path(checkpoint).expanduser(), features)
 
 # %% ../../nbs/lib/retrieval/evaluation.ipynb #4097d383
 def _row(benchmark: Benchmark, name: str, method: Method) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _row(benchmark: Benchmark, name: str, method: Method) -> dict[str, Any]:
 
 
 def _paths(given: str | Path | Sequence[str | Path]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | Path) else [Path(path) for path in given]
+    return [Path(path).expanduser() for path in ([given] if isinstance(given, str | Path) else given)]
 
 
 def evaluate(
@@ -71,11 +71,12 @@ def evaluate(
     profile: str | Path | None = None,
     skip_unreadable: bool = False,
     backbone: str | Path | None = None,
+    cluster: str | None = None,
 ) -> list[dict[str, Any]]:
     """R@1, R@2 and R@3 in percent for each template file and method, with the photos under `images`."""
     tasks, photos = [(path.stem, read_templates(path)) for path in _paths(templates)], Photos(_paths(images))
     benchmarks = [] if skip_unreadable else [load_benchmark(task, found, photos) for task, found in tasks]
-    features = Features(model)
+    features = Features(model, cluster=cluster)
     if bool(backbone) != str(checkpoint).endswith(".pt"):
         raise InputError(
             "The authors' weights come as two .pt files: give the head as --checkpoint, and its --backbone."

@@ -78,7 +78,7 @@ class Grounded:
 # %% ../../nbs/06_grounded.ipynb #e156faec
 def grounded_method(path: str | Path | None = None, features: Features | None = None) -> Grounded:
     """The method with the profile `path`, or the shipped one, on `features` or else on the profile's own model."""
-    profile = read_profile(Path(path or SHIPPED))
+    profile = read_profile(Path(path or SHIPPED).expanduser())
     features = features or Features(profile.model)
     if features.encoder.revision != profile.revision and not features.encoder.name == profile.model == DEFAULT_MODEL:
         advice = (

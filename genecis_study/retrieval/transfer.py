@@ -14,12 +14,11 @@ import numpy as np
 from ..common.store import Array
 from .benchmark import Method, Query
 from .collections import Collection, Question
+from .recall import check_scores
 
 # %% ../../nbs/09_transfer.ipynb #96c04c60
 def positive_ranks(scores: Array, positives: Array) -> Array:
     """The ranks, from 1 and rising, of the candidates at `positives`."""
-    if np.isnan(scores).any():
-        raise ValueError("A method returned a score that is not a number.")
     right, wrong = np.sort(scores[positives])[::-1], np.sort(np.delete(scores, positives))
     return np.asarray(len(wrong) - np.searchsorted(wrong, right) + np.arange(1, len(right) + 1))
 
@@ -38,7 +37,7 @@ def _scored(collection: Collection, method: Method, row: dict[str, int]) -> Iter
         batch = collection.questions[start : start + size]
         found = method.score(pictures, [Query(row[one.reference], one.condition, everything) for one in batch])
         for question, given in zip(batch, found, strict=True):
-            scores = np.array(given, float).clip(-1e300, 1e300)
+            check_scores(scores := np.array(given, float).clip(-1e300, 1e300))
             if not collection.keeps_reference:
                 scores[row[question.reference]] = -np.inf
             yield question, scores

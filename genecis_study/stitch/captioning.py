@@ -11,14 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..common.encoder import best_device
 from ..common.errors import InputError
 from ..common.features import Features
 from ..common.pictures import Picture, open_picture
-from ..common.store import Store, content_keys, contents
+from ..common.store import Store, content_keys, contents, unit
 from ..common.workspace import fingerprint
 
 # %% ../../nbs/lib/stitch/captioning.ipynb #889efac4
@@ -67,7 +66,4 @@ class Nearest:
     def __call__(self, pictures: Sequence[Picture]) -> list[str]:
         """A caption for each picture."""
         texts = self.features.texts(self.pool)
-        return [
-            self.pool[row]
-            for row in (self.features.images(pictures) @ texts.T / np.linalg.norm(texts, axis=1)).argmax(1)
-        ]
+        return [self.pool[row] for row in (self.features.images(pictures) @ unit(texts).T).argmax(1)]

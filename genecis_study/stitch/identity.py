@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from ..common.features import CENTRE, Features, View
 from ..common.pictures import Picture
-from ..common.store import Array
+from ..common.store import Array, unit
 
 # %% ../../nbs/lib/stitch/identity.ipynb #f5c19f86
 DINO = "image-only:facebook/dinov2-small"
@@ -30,4 +30,4 @@ def dino_features(pictures: Sequence[Picture]) -> Array:
 
 def cosines(one: Array, other: Array) -> list[float]:
     """The cosine similarity of each row of `one` to that row of `other`."""
-    return [float(a @ b / (a @ a * (b @ b)) ** 0.5) for a, b in zip(one, other, strict=True)]
+    return list(map(float, (unit(one) * unit(other)).sum(1)))

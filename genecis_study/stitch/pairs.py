@@ -8,7 +8,7 @@ __all__ = ['Distortion', 'turned', 'warp', 'recolour', 'window', 'Pair']
 # %% ../../nbs/10_stitch_pairs.ipynb #77fc2cc6
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -38,10 +38,6 @@ class Distortion:
         inward = np.abs(rng.normal(0, rng.uniform(0.01, 0.1), 8)).clip(max=0.3)
         brightness, contrast, saturation = rng.uniform(0.7, 1.3, 3)
         return cls(tuple(inward), rng.uniform(-turn, turn), brightness, contrast, saturation, rng.uniform(-0.05, 0.05))
-
-    def colour_only(self) -> Self:
-        """This distortion without its warp and rotation."""
-        return replace(self, inward=Distortion.inward, angle=0)
 
     def corners(self, size: tuple[int, int]) -> Array:
         """Where the corners of an object of `size` go, (4, 2)."""

@@ -57,7 +57,7 @@ class Tokens:
         )
 
     def _stored(self, name: str, keys: Sequence[str], items: Sequence[Any], embed: Callable[[Any], Tensor]) -> Tensor:
-        space, by_key = f"{self.encoder.revision}/{self.encoder.precision}/{name}", dict(zip(keys, items, strict=True))
+        space, by_key = self.encoder.space(name), dict(zip(keys, items, strict=True))
         if todo := self.store.missing(space, keys):
             with torch.no_grad(), self.encoder.autocast():
                 rows = embed([by_key[key] for key in todo]).half().cpu().numpy()

@@ -130,6 +130,7 @@ def backbone_figure(settings: Settings) -> Figure:
         axes.annotate(
             name, (row.imagenet, row.recall), (5, 0), textcoords="offset points", rotation=90, va="center", fontsize=7
         )
+    axes.margins(0.08, 0.2)
     axes.set(xlabel="ImageNet top-1 accuracy, quoted (%)", ylabel="Mean R@1 (%)")
     drawn.legend(loc="outside lower center", ncols=2)
     drawn.suptitle(literal(title("Backbones", load_records(settings, "backbones_benchmark")[0])))

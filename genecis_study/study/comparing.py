@@ -26,6 +26,7 @@ def compare(method: Method | Scorer, name: str = "Yours", preset: str = "demo", 
     study, scorer = Study(make_settings(preset, **parameters)), as_method(method)
     if name in {*LABELS, *LABELS.values()}:
         raise InputError(f"'{name}' is one of the study's methods. Choose another name.")
+    study.settings.claim()
     own = {"benchmark": rank_numbers(study.benchmarks, scorer), "transfer": transfer_numbers(study, lambda: scorer)}
     record_benchmark(study)
     record_transfer(study)

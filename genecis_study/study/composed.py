@@ -17,12 +17,11 @@ from tqdm import tqdm
 from ..common.errors import MissingDataError
 from ..common.pictures import Picture, open_picture
 from ..common.settings import Recipe
-from ..common.store import contents
+from ..common.store import contents, unit
 from ..common.workspace import cached, code_fingerprint, fingerprint
 from ..mining.annotations import from_graphs
 from ..mining.corpus import by_hash
 from ..retrieval.examples import Examples
-from ..retrieval.methods import unit
 from ..stitch.compositor import Compositor, model_folder
 from ..stitch.cutouts import centred, trim
 from ..stitch.edits import Edit

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..common.errors import InputError, UnsupportedModelError, note
 from ..common.pictures import find_files
-from ..common.settings import Recipe
+from ..common.settings import PRESETS, Recipe
 from ..common.store import content_keys, contents
 from ..common.workspace import code_fingerprint, fingerprint
 from ..retrieval.benchmark import Method
@@ -23,7 +23,7 @@ from ..retrieval.released import import_released
 from ..retrieval.sentences import SharedGallery
 from ..retrieval.supervised import given_examples
 from ..retrieval.transfer import outcomes
-from .experiments import keep, recipes_of, record, record_ranks
+from .experiments import keep_combiner, recipes_of, record, record_ranks
 from .steps import Study
 
 # %% ../../nbs/lib/study/contenders.ipynb #14a6694f
@@ -68,8 +68,14 @@ def contenders(study: Study) -> Iterator[Contender]:
     )
     yield from _supervised(study)
     if s.released_head and s.released_backbone:
-        path = import_released(s.released_head, s.released_backbone, study.features)
-        yield Contender(RELEASED, partial(combiner_method, path, study.features), path.stem)
+        try:
+            path = import_released(s.released_head, s.released_backbone, study.features)
+        except InputError as error:
+            if s.released_head != PRESETS[s.preset].get("released_head"):
+                raise
+            note(f"Not run: {error}")  # the preset's addresses are not ours, and may be gone
+        else:
+            yield Contender(RELEASED, partial(combiner_method, path, study.features), path.stem)
     try:
         yield Contender("grounded", study.grounded, study.profile_file().stem)
     except UnsupportedModelError as error:
@@ -80,7 +86,7 @@ def record_benchmark(study: Study) -> None:
     """Every method on GeneCIS."""
     for one in contenders(study):
         record_ranks(study, "benchmark", *one)
-    keep(study.trained(study.settings.recipe) / "combiner.safetensors", study.settings.run_dir / "combiner.safetensors")
+    keep_combiner(study)
 
 # %% ../../nbs/lib/study/contenders.ipynb #5d55b13b
 def transfer_numbers(study: Study, method: Callable[[], Method]) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['safe_name', 'record', 'record_conditions', 'rank_numbers', 'record_ranks', 'record_baselines', 'record_combiners',
            'recipes_of', 'record_grounded', 'record_validation', 'record_recipes', 'record_ingredients', 'keep',
-           'history', 'record_training']
+           'history', 'keep_combiner', 'record_training']
 
 # %% ../../nbs/lib/study/experiments.ipynb #1592db06
 import json
@@ -59,7 +59,7 @@ def record(
         model_revision=encoder.revision,
         device=f"{encoder.device.type}, {encoder.precision}",
         seed=recipe.seed,
-        parameters=settings.model_dump(mode="json", exclude={"out", "data"}) | recipe.model_dump(),
+        parameters=settings.model_dump(mode="json", exclude={"out", "data", "cluster"}) | recipe.model_dump(),
         numbers=numbers(),
     )
     if earlier:
@@ -174,6 +174,11 @@ def history(folder: Path) -> Any:
     return json.loads((folder / "history.json").read_text())
 
 
+def keep_combiner(study: Study) -> None:
+    """Copy the first seed's Combiner into the run's folder."""
+    keep(study.trained(study.settings.recipe) / "combiner.safetensors", study.settings.run_dir / "combiner.safetensors")
+
+
 def record_training(study: Study) -> list[Record]:
     """Train a Combiner for each seed, and record its curves."""
     records, data = [], (study.source(), study.training_key)
@@ -181,5 +186,5 @@ def record_training(study: Study) -> list[Record]:
         folder = study.trained(recipe)
         records.append(record(study, "training", "combiner", data, folder.name, partial(history, folder), recipe))
     record_baselines(study, "validation")
-    keep(study.trained(study.settings.recipe) / "combiner.safetensors", study.settings.run_dir / "combiner.safetensors")
+    keep_combiner(study)
     return records

@@ -62,6 +62,7 @@ def _bars(settings: Settings, kind: str) -> Figure:
         axes.errorbar(part["recall"], range(len(part)), xerr=whiskers, fmt="none", color="0.15", capsize=2)
         axes.set(title=task.replace("_", " "), xlabel="R@1 (%)", ylabel="")
     absent = [task.replace("_", " ") for task, result in records[0].numbers.items() if result["not_run"]]
+    absent += [literal(name) for name in dict.fromkeys(record.name for record in records) if name not in hits(records)]
     drawn.suptitle(_title("R@1 with 95% intervals", records[0]) + (f"\nNot run: {', '.join(absent)}" if absent else ""))
     return drawn
 

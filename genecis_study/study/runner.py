@@ -49,7 +49,7 @@ def _listing(*roots: Path | None) -> list[tuple[str, int, int]]:
     return found
 
 
-def _inputs(s: Settings, notebook: Path) -> str:
+def _inputs(s: Settings) -> str:
     captions = s.data / s.captions
     data = [
         s.photos or (captions if captions.is_dir() else captions.parent),
@@ -62,8 +62,6 @@ def _inputs(s: Settings, notebook: Path) -> str:
     data += [s.object_photos or objects.parent.parent] if objects.is_file() else []
     data += [*(s.data / s.transfer / folder for folder in TRANSFER_FOLDERS), *map(Path, s.outside)]
     data += [s.supervised, s.supervised_photos or s.supervised.parent] if s.supervised else []
-    data += [s.run_dir / "compositing"] if notebook.stem >= "15" else []  # the votes
-    data += [s.run_dir / "results"] if notebook.stem >= "20" else []
     models = (
         s.model,
         s.guide_model,
@@ -76,8 +74,15 @@ def _inputs(s: Settings, notebook: Path) -> str:
     )
     weights = [Path(name.partition(":")[2] or name) for name in map(str, models)]
     packages = [sorted(path.name for path in Path(folder).glob("*.dist-info")) for folder in sys.path]
-    listing = _listing(notebook, Path(str(files("genecis_study"))), *weights, *data)
-    return fingerprint(s.model_dump(mode="json"), cache_dir(), packages, listing)
+    precision, tagger = (os.environ.get(name) for name in ("GENECIS_PRECISION", "GENECIS_SPACY_MODEL"))
+    listing = _listing(Path(str(files("genecis_study"))), Path(tagger) if tagger else None, *weights, *data)
+    return fingerprint(s.model_dump(mode="json", exclude={"cluster"}), cache_dir(), precision, packages, listing)
+
+
+_READS = {
+    "user_study": ["compositing"],
+    "report": ["compositing", "results"],
+}  # folders of the run that a notebook reads
 
 
 def _execute(notebook: Path, output: Path, parameters: dict[str, Any], alone: bool) -> bool:
@@ -110,12 +115,14 @@ def run(preset: str = "demo", only: str | None = None, **parameters: Any) -> Set
     """Run the study's notebooks, or `only` one, with `parameters` such as `data`, `out` and `epochs`."""
     settings, notebooks = make_settings(preset, **parameters), study_notebooks(only)
     given = {name for name, value in parameters.items() if value is not None}
-    settings.run_dir.mkdir(parents=True, exist_ok=True)
+    settings.claim()
     with FileLock(settings.run_dir / ".lock"):
+        shared = _inputs(settings)
         for notebook in notebooks:
             output, stamp = settings.run_dir / notebook.name, settings.run_dir / f".{notebook.stem}.json"
-            inputs, before, start = _inputs(settings, notebook), _outputs(settings), time.monotonic()
-            done = json.loads(stamp.read_text() or "{}") if stamp.exists() else {}
+            own = _listing(notebook, *(settings.run_dir / folder for folder in _READS.get(notebook.stem[3:], [])))
+            inputs, before, start = fingerprint(shared, own), _outputs(settings), time.monotonic()
+            done = json.loads(stamp.read_text()) if stamp.exists() and stamp.read_text().endswith("}") else {}
             if done.get("inputs") == inputs and all(Path(path).exists() for path in done["outputs"]):
                 note(f"{notebook.stem}: up to date")
                 continue
