@@ -1,6 +1,6 @@
 """Time, memory, size and shortlist recall of search over 100,000 photos.
 
-usage: search.py [PHOTOS]
+usage: large_search.py [PHOTOS]
 
 Encoding that many takes hours, so each entry mixes the stored features of two photos from PHOTOS (by default the
 demo's scenes). They go into a scratch cache, which a fresh process then searches.

@@ -1,38 +1,75 @@
-"""Time and peak memory of mining 1.6M triplets from synthetic graphs of 3M captions."""
+"""Mining 1.6M triplets from synthetic graphs: ours, and a rejection loop by the paper's rule."""
 
-import resource
-import tempfile
+import random
 import time
-from pathlib import Path
+from collections import defaultdict
+from itertools import accumulate
 
 import numpy as np
 import pandas as pd
 
-from genecis_study.mining.triplets import mine_triplets, write_triplets
-
-CAPTIONS, RELATIONS, NOUNS, TRIPLETS = 3_000_000, 6_000_000, 50_000, 1_600_000
-rng = np.random.default_rng(0)
+NOUNS, TRIPLETS, CHUNK = 50_000, 1_600_000, 200_000
 
 
-def long_tailed(prefix: str, distinct: int) -> pd.Index:
-    weights = 1 / np.arange(1, distinct + 1)
-    return pd.Index([f"{prefix}{i}" for i in range(distinct)]).take(
-        rng.choice(distinct, RELATIONS, p=weights / weights.sum())
-    )
+def ratings():
+    rng = np.random.default_rng(1)
+    return {f"noun{i}": round(max(5 - rng.exponential(0.7), 1), 2) for i in range(NOUNS)}
 
 
-images = pd.Index([f"{i:09d}" for i in range(CAPTIONS)]).take(np.sort(rng.integers(CAPTIONS, size=RELATIONS)))
-columns = {
-    "subject": long_tailed("noun", NOUNS),
-    "predicate": long_tailed("verb", 5000),
-    "object": long_tailed("noun", NOUNS),
-}
-relations = pd.DataFrame({"image": images} | columns)
-ratings = {f"noun{i}": max(5 - rng.exponential(0.7), 1) for i in range(NOUNS)}
+def relations(captions, spent):
+    """Two relations a caption, with long-tailed words. The time taken to make them is added to the list `spent`."""
+    rng, start = np.random.default_rng(0), time.perf_counter()
+    nouns, verbs = pd.Index(ratings()), pd.Index([f"verb{i}" for i in range(5000)])
 
-start = time.perf_counter()
-triplets = mine_triplets(relations, TRIPLETS, rate=ratings.__getitem__)
-with tempfile.TemporaryDirectory() as folder:
-    write_triplets(triplets, Path(folder, "triplets.parquet"))
-seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-print(f"{len(triplets):,} triplets from {RELATIONS:,} relations: {seconds:.1f} s, peak {peak:.1f} GB")
+    def long_tailed(words):
+        weights = 1 / np.arange(1, len(words) + 1)
+        return words.take(rng.choice(len(words), 2 * CHUNK, p=weights / weights.sum()))
+
+    for first in range(0, captions, CHUNK):
+        images = pd.Index([f"{i:09d}" for i in range(first, first + CHUNK)]).take(
+            np.sort(rng.integers(CHUNK, size=2 * CHUNK))
+        )
+        chunk = pd.DataFrame(
+            {
+                "image": images,
+                "subject": long_tailed(nouns),
+                "predicate": long_tailed(verbs),
+                "object": long_tailed(nouns),
+            }
+        )
+        spent.append(time.perf_counter() - start)
+        yield chunk
+        start = time.perf_counter()
+
+
+def our_mining(captions):
+    from genecis_study.mining.triplets import mine_triplets
+
+    rate, spent, start = ratings().__getitem__, [], time.perf_counter()
+    mine_triplets(relations(captions, spent), TRIPLETS, rate=rate)
+    return time.perf_counter() - start - sum(spent)
+
+
+def rejection_loop(captions, sample=40_000):
+    """The relations are indexed in full, so that a draw takes constant time. A sample of the draws is timed."""
+    rating, spent, start = ratings(), [], time.perf_counter()
+    by_subject, by_pair = defaultdict(list), defaultdict(lambda: defaultdict(list))
+    for chunk in relations(captions, spent):
+        for row in zip(*(chunk[name].tolist() for name in chunk), strict=True):
+            by_subject[row[1]].append(row)
+            by_pair[row[1]][row[3]].append(row)
+    photos = {subject: len({row[0] for row in rows}) for subject, rows in by_subject.items()}
+    objects = {subject: list(groups) for subject, groups in by_pair.items() if photos[subject] >= 5 and len(groups) > 1}
+    subjects, found = list(objects), set()
+    weights, indexed = list(accumulate(map(photos.get, subjects))), time.perf_counter()
+    while len(found) < sample:
+        (subject,) = random.choices(subjects, cum_weights=weights)
+        reference, other = random.choice(by_subject[subject]), random.choice(objects[subject])
+        target = random.choice(by_pair[subject][other])
+        if (
+            other != reference[3]
+            and target[0] != reference[0]
+            and 2 * rating[subject] + rating[other] + rating[reference[3]] > 4 * 4.8
+        ):
+            found.add((reference[0], target[0], f"{target[2]} {other}"))
+    return indexed - start - sum(spent) + (time.perf_counter() - indexed) * TRIPLETS / sample
