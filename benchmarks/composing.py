@@ -22,7 +22,7 @@ def stable_diffusion():
     from diffusers import UNet2DConditionModel
 
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    unet = UNet2DConditionModel(sample_size=64, in_channels=9, cross_attention_dim=768).to(device, dtype).eval()
+    unet = UNet2DConditionModel(sample_size=64, in_channels=9, cross_attention_dim=768).to(device).type(dtype).eval()
     latents, prompts = (torch.randn(2, *shape).to(device, dtype) for shape in [(9, 64, 64), (77, 768)])
     with torch.inference_mode():
         return 50 * min(clock(lambda: unet(latents, 500, prompts).sample.cpu()) for _ in range(2))

@@ -49,7 +49,12 @@ class Plain:
         from torch.utils.data import DataLoader
 
         with self.autocast:
-            for batch in DataLoader(Folder(paths, self.preprocess), 32, num_workers=2, multiprocessing_context="fork"):
+            for batch in DataLoader(
+                Folder(paths, self.preprocess),
+                128 if self.device == "cuda" else 16,
+                num_workers=2,
+                multiprocessing_context="fork",
+            ):
                 self.model.encode_image(batch.to(self.device)).cpu()
 
     def texts(self, texts):
@@ -72,13 +77,18 @@ def pictures(paths):
     return [Picture(str(path)) for path in paths]
 
 
+def best_of_halves(encode, paths):
+    """The seconds for all `paths` at the rate of the faster half, since a shared machine's speed wanders."""
+    return min(clock(encode, half) * len(paths) / len(half) for half in (paths[::2], paths[1::2]))
+
+
 def our_photos(paths):
     features = loaded()
-    return clock(features.images, pictures(paths))
+    return best_of_halves(lambda half: features.images(pictures(half)), paths)
 
 
 def plain_photos(paths):
-    return clock(Plain().images, paths)
+    return best_of_halves(Plain().images, paths)
 
 
 def enlarge(paths, folder):

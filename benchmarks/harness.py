@@ -37,7 +37,7 @@ def find_data(folder):
 
 class Timing(NamedTuple):
     seconds: float
-    peak: float  # GB, resident in the process and its children
+    peak: float  # GB, in the process and its children, with shared pages counted once
 
     def __str__(self):
         return f"{self.seconds:,.{0 if self.seconds >= 100 else 1 if self.seconds >= 10 else 2}f} s, {self.peak:.1f} GB"
@@ -48,8 +48,8 @@ def _peak(pid, running):
     while running():
         with suppress(psutil.Error):
             family = [process := psutil.Process(pid), *process.children(recursive=True)]
-            peak = max(peak, sum(one.memory_info().rss for one in family))
-        time.sleep(0.1)
+            peak = max(peak, sum(getattr(memory := one.memory_full_info(), "pss", memory.rss) for one in family))
+        time.sleep(0.25)
     return peak / 1e9
 
 

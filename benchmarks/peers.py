@@ -33,7 +33,7 @@ def photos(data):
         share = encoding.VIT_GFLOP * len(paths) / ours.seconds / peak
         row(f"Encode {len(paths)} photos, {precision}: {share:.0%} of the peak of {peak:.0f} GFLOPS", ours, peer)
     with scratch() as folder:
-        large = encoding.enlarge(paths[:32], folder)
+        large = encoding.enlarge(paths[:64], folder)
         row(
             f"Encode {len(large)} 12-megapixel JPEGs, {usual}",
             timed(encoding.our_photos, large, cold=True),

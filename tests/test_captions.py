@@ -142,3 +142,11 @@ def test_real_corpora(real_data, capsys):
     assert len(read_captions(real_data / "cc3m")) == 15_833
     corpus = read_corpus(real_data / "flickr8k" / "Flickr8k.token.txt")
     assert len(corpus.pictures) == 6999 and "Left out 5 captions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+def test_conceptual_captions_saved_as_csv(tmp_path, delimiter):
+    text = '"a ""big"" dog, wet",https://example.org/1.jpg\r\na cat,https://example.org/2\r\n'
+    (tmp_path / "a.csv").write_text(text.replace(",h", f"{delimiter}h"))
+    rows = [["https://example.org/1.jpg", 'a "big" dog, wet'], ["https://example.org/2", "a cat"]]
+    assert read_captions(tmp_path / "a.csv").to_numpy().tolist() == rows

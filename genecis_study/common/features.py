@@ -138,12 +138,14 @@ class Features:
     def texts(self, texts: Sequence[str]) -> Array:
         """Unnormalised text features, (texts, width)."""
         space = self.space("text-1")
-        todo = sorted(self.store.missing(space, texts), key=len)  # like lengths together, for the least padding
-        for start in tqdm(range(0, len(todo), 256), desc="Encoding texts", unit="batch", delay=1):
-            batch = todo[start : start + 256]
-            tokens, network = self.encoder.tokenize(batch).to(self.encoder.device), self.encoder.network
+        todo = self.store.missing(space, texts)
+        for start in tqdm(range(0, len(todo), 2048), desc="Encoding texts", unit="batch", delay=1):
+            tokens, network = self.encoder.tokenize(chunk := todo[start : start + 2048]), self.encoder.network
+            by_length = tokens.count_nonzero(1).argsort(stable=True)  # like lengths together, for the least padding
             with torch.inference_mode(), self.encoder.autocast():
-                self.store.put(space, zip(batch, _rows(embed_tokens(network, tokens)), strict=True))
+                for rows in torch.split(by_length, 16 * _batch_size(self.encoder)):
+                    features = embed_tokens(network, tokens[rows].to(self.encoder.device))
+                    self.store.put(space, zip((chunk[row] for row in rows.tolist()), _rows(features), strict=True))
         return self.store.matrix(space, texts)
 
 

@@ -47,6 +47,7 @@ _LAYOUTS = [  # how a line starts, its delimiter, and the positions of the image
     (r'[^\t]*\t *"?https?://', "\t", 1, 0),
     *((_NAME + re.escape(delimiter), delimiter, 0, 1) for delimiter in "\t,;|"),
     (rf"[^\t]*\t{_NAME}(?:\t|$)", "\t", 1, 0),
+    *((rf'[^\t]*{delimiter}"?https?://', delimiter, 1, 0) for delimiter in ",;"),
 ]
 
 

@@ -106,10 +106,13 @@ class Gallery:
         wanted = shown(source.concepts[:, reference, None], torch.arange(len(self.concepts)))[:, 0]
         for test in (test for test in tests if test.clause.form == "shows"):
             wanted *= 1 - (self.profile.noun_vectors @ test.region / 0.6).clamp(0, 1)
-        concepts, wanted = self.concepts[:, rows], unit(wanted)
+        concepts, wanted = (
+            self.concepts[:, rows] if isinstance(rows, slice) else self.concepts.index_select(1, rows),
+            unit(wanted),
+        )
         shared = torch.zeros(concepts.shape[1])
         for nouns in torch.split(wanted.nonzero()[:, 0], 2**20 // len(shared) + 1):  # in pieces that fit the cache
-            shared += wanted[nouns] @ shown(concepts[nouns], nouns)
+            shared += wanted[nouns] @ shown(concepts.index_select(0, nouns), nouns)
         whole = self._products(rows, unit(source.offsets[reference].float())) / self.lengths[rows]
         return torch.stack([shared / self.shown_lengths[rows], whole], dim=-1)
 
