@@ -22,7 +22,7 @@ def photos(data):
 
     from genecis_study.common.encoder import best_device, choose_precision
 
-    paths, usual = encoding.photos(data), choose_precision(best_device(), allow_int8=True)
+    paths, usual = encoding.photos(data), choose_precision(best_device(), frozen=True)
     bytes_too = best_device().type == "cpu" and torch.cpu.get_capabilities().get("avx2")
     peer = timed(encoding.plain_photos, paths)
     for precision in dict.fromkeys([usual, "fp32", "int8" if bytes_too else usual]):

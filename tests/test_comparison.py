@@ -76,7 +76,7 @@ def test_fid_and_lpips_run_once_their_weights_are_at_hand(album, tiny, tmp_path,
         torch.save(network.state_dict(), tmp_path / "hub" / "checkpoints" / metrics._WEIGHTS[name].rpartition("/")[2])
     found = metrics.image_metrics(pictures[:2], [pictures[0], pictures[2]], ["a", "b"], clip, fetch=False)
     assert np.isfinite(found["FID"]) and found["LPIPS"][0] == 0 < found["LPIPS"][1]
-    assert found["CLIP image score"][0] == found["DINOv2 identity"][0] == pytest.approx(100)
+    assert [found[name][0] for name in ("CLIP image score", "DINOv2 identity")] == pytest.approx([100, 100])
 
 
 @pytest.fixture(scope="module")

@@ -128,3 +128,10 @@ def test_an_unknown_precision_is_refused(tiny, monkeypatch):
     monkeypatch.setenv("GENECIS_PRECISION", "fp8")
     with pytest.raises(InputError, match="Choose fp32, bf16 or int8"):
         Features(tiny)
+
+
+def test_fp16_serves_frozen_models_only(tiny, album, monkeypatch):
+    exact = Features(tiny).images(pictures_of(album))
+    monkeypatch.setenv("GENECIS_PRECISION", "fp16")
+    assert 0 < np.abs(Features(tiny).images(pictures_of(album)) - exact).max() < 0.1
+    assert encoder.Encoder(tiny, Store()).precision != "fp16"

@@ -37,14 +37,14 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
 
 
-def choose_precision(device: torch.device, allow_int8: bool) -> str:
-    """`GENECIS_PRECISION`, or else bf16 where `device` has it. int8 moves scores too far to be a default."""
+def choose_precision(device: torch.device, frozen: bool) -> str:
+    """`GENECIS_PRECISION`, or else bf16 where `device` has it. fp16 and int8 are only for a `frozen` model."""
     asked, usual = os.environ.get("GENECIS_PRECISION", "").strip().lower(), "bf16" if has_fast_bf16(device) else "fp32"
-    if asked not in ("", "fp32", "bf16", "int8"):
-        raise InputError(f"GENECIS_PRECISION cannot be '{asked}'. Choose fp32, bf16 or int8.")
+    if asked not in ("", "fp32", "bf16", "fp16", "int8"):
+        raise InputError(f"GENECIS_PRECISION cannot be '{asked}'. Choose fp32, bf16, fp16 or int8.")
     if asked == "int8" and not (device.type == "cpu" and torch.cpu.get_capabilities().get("avx2")):
         raise InputError("GENECIS_PRECISION=int8 is for x86 processors with AVX2, when there is no GPU.")
-    return usual if not asked or (asked == "int8" and not allow_int8) else asked
+    return asked if asked in ("fp32", "bf16") or (asked and frozen) else usual
 
 
 def on_device(tensors: list[Tensor], device: torch.device) -> Tensor:
@@ -97,11 +97,11 @@ class Encoder:
     """An open_clip model, optionally with a Combiner checkpoint's fine-tuned weights, or for pictures of `size`."""
 
     def __init__(
-        self, model: str, store: Store, tuned: Path | None = None, size: int | None = None, allow_int8: bool = False
+        self, model: str, store: Store, tuned: Path | None = None, size: int | None = None, frozen: bool = False
     ) -> None:
         self.name, self.tuned, self.device = model, tuned, best_device()
         self._loading, self.reads_text = Lock(), not model.startswith("image-only:")
-        self.precision = choose_precision(self.device, allow_int8 and self.reads_text)
+        self.precision = choose_precision(self.device, frozen and self.reads_text)
         self.arguments: dict[str, Any] = json.loads(next(store.get("models", [model])) or "{}")
         if not self.arguments or not _files(self.arguments):
             self.arguments = _locate(model)
@@ -167,7 +167,11 @@ class Encoder:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """A context in which the network runs at this encoder's precision."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+        return torch.autocast(
+            self.device.type,
+            torch.float16 if self.precision == "fp16" else torch.bfloat16,
+            self.precision.endswith("16"),
+        )
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
         """Token ids, one row a text. A text that does not fit is refused, since the tokenizer would cut it silently."""

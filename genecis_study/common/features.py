@@ -99,7 +99,7 @@ class Features:
 
     def __init__(self, model: str = DEFAULT_MODEL, tuned: Path | None = None, cluster: str | None = None) -> None:
         self.store, self.cluster = Store(), cluster
-        self.encoder = Encoder(model, self.store, tuned, allow_int8=True)
+        self.encoder = Encoder(model, self.store, tuned, frozen=True)
         self.space = self.encoder.space
 
     def _outcomes(self, pictures: Iterable[Picture], view: View) -> Iterator[bytes | None]:

@@ -7,12 +7,15 @@ __all__ = ['DINO', 'dino_features', 'cosines']
 
 # %% ../../nbs/lib/stitch/identity.ipynb #1e59fc1c
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
 from PIL import Image, ImageOps
 
 from ..common.features import CENTRE, Features, View
 from ..common.pictures import Picture
 from ..common.store import Array, unit
+from ..common.workspace import cache_dir
 
 # %% ../../nbs/lib/stitch/identity.ipynb #f5c19f86
 DINO = "image-only:facebook/dinov2-small"
@@ -23,9 +26,15 @@ _SQUEEZED = View(
 )
 
 
+@cache
+def _dino(_: Path) -> Features:
+    """One for each cache folder, so that the model is loaded once."""
+    return Features(DINO)
+
+
 def dino_features(pictures: Sequence[Picture]) -> Array:
     """DINOv2's class token of each picture, (pictures, 384)."""
-    return Features(DINO).images(pictures, _SQUEEZED)
+    return _dino(cache_dir()).images(pictures, _SQUEEZED)
 
 
 def cosines(one: Array, other: Array) -> list[float]:
