@@ -70,10 +70,11 @@ finally:
 """
 
 
-def test_a_cluster_gives_one_machine_s_results_though_a_worker_and_a_node_die(tiny, scenes, tmp_path):
-    # Without this file, Ray's head asks the cloud providers' metadata addresses where it is.
+def test_a_cluster_gives_one_machine_s_results_though_a_worker_and_a_node_die(tiny, scenes, tmp_path, server):
+    # Even with usage statistics off, Ray's head asks cloud metadata addresses where it is, and reports to its makers.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "HOME": str(tmp_path)}
+    loopback |= {"RAY_USAGE_STATS_REPORT_URL": server.url}
     command = [sys.executable, "-c", SCRIPT, tiny, scenes, tmp_path]
     done = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "named by a node\n" in done.stdout, done.stderr[-3000:]

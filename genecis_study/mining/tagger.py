@@ -14,12 +14,14 @@ from functools import cache
 from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import InputError, note
 
 if TYPE_CHECKING:
     from spacy.language import Language
+else:
+    Language = Any  # the site evaluates annotations
 
 # %% ../../nbs/lib/mining/tagger.ipynb #c90ce1be
 _MODEL = "en_core_web_sm"
@@ -47,7 +49,7 @@ def model_folder() -> Path:
 
 # %% ../../nbs/lib/mining/tagger.ipynb #1ed51ad9
 @cache
-def load_tagger() -> "Language":
+def load_tagger() -> Language:
     """spaCy's English pipeline, of which only the tagger runs."""
     folder = model_folder()
     import spacy

@@ -21,6 +21,8 @@ from .edits import Edit, make_edit
 
 if TYPE_CHECKING:
     from genecis_study.stitch.compositor import Compositor
+else:
+    Compositor = Any  # the site evaluates annotations
 
 # %% ../../nbs/lib/stitch/cases.ipynb #291f5b94
 _EDGES = ["x0", "y0", "x1", "y1"]

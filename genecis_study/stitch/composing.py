@@ -24,6 +24,8 @@ from .edits import fit, make_edit
 
 if TYPE_CHECKING:
     from genecis_study.stitch.compositor import Compositor
+else:
+    Compositor = Any  # the site evaluates annotations
 
 # %% ../../nbs/lib/stitch/composing.ipynb #56f24147
 Source = str | Path | Image.Image
