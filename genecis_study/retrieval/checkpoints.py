@@ -9,6 +9,7 @@ __all__ = ['Checkpoint', 'write_checkpoint', 'read_checkpoint']
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -46,8 +47,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 raise InputError(f"{path} has the format {about.get('format')}, not {_FORMAT}.")
             state = {name.removeprefix("combiner."): file.get_tensor(name) for name in names if name[:9] == "combiner."}
         width, dim = state["text_projection_layer.weight"].shape
-        combiner = Combiner(dim, width)
-        combiner.load_state_dict(state)
+        with torch.device("meta"):  # drawing random weights would take longer than reading the real ones
+            combiner = Combiner(dim, width)
+        combiner.load_state_dict(
+            {name: value.to(torch.float32, copy=True) for name, value in state.items()}, assign=True
+        )
         return Checkpoint(combiner.eval(), about["model"], about["revision"], len(names) > len(state))
     except (OSError, SafetensorError, KeyError, RuntimeError) as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
