@@ -126,7 +126,7 @@ def test_int8_is_close_to_fp32_and_does_not_depend_on_the_batch(album, monkeypat
 
 def test_an_unknown_precision_is_refused(tiny, monkeypatch):
     monkeypatch.setenv("GENECIS_PRECISION", "fp8")
-    with pytest.raises(InputError, match="Choose fp32, bf16 or int8"):
+    with pytest.raises(InputError, match="Choose fp32, bf16, fp16 or int8"):
         Features(tiny)
 
 
