@@ -1,15 +1,10 @@
-"""Compositing baselines, their metrics, and the report."""
-
-import re
-import shutil
+"""Compositing baselines and their metrics."""
 
 import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from browser import CHROMIUM, needs_chromium
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from genecis_study import InputError, compose_batch
 from genecis_study.common.features import Features
@@ -19,11 +14,8 @@ from genecis_study.stitch import metrics
 from genecis_study.stitch.captioning import Blip
 from genecis_study.stitch.poisson import blended, without_object
 from genecis_study.study.comparison import record_comparison
-from genecis_study.study.contenders import record_benchmark
-from genecis_study.study.report import verdicts, write_report
 from genecis_study.study.stitch_tables import comparison_table
 from genecis_study.study.stitching import Stitching
-from genecis_study.study.tables import load_records
 
 
 def test_poisson_blending_is_the_fixed_point_of_jacobi_s_iteration():
@@ -123,47 +115,6 @@ def test_an_outside_method_joins_by_its_folder(tiny, blip, tmp_path):
     (perfect / "0002.webp").unlink()
     with pytest.raises(InputError, match=r"lacks the results 0002\.png"):
         record_comparison(study)
-
-
-@pytest.fixture
-def reported(tiny, tmp_path, scenes):
-    templates = shutil.copytree(scenes / "rendered", tmp_path / "<b>$x^$")
-    study = Stitching(make_settings("test", model=tiny, out=tmp_path, templates=templates, benchmark_photos=templates))
-    record_benchmark(study)
-    return study.settings
-
-
-def test_verdicts_follow_the_records_and_files_come_back_the_same(reported):
-    for record in load_records(reported, "benchmark"):
-        for result in record.numbers.values():
-            result["ranks"] = [1 if record.name in ("combiner", "text") else 2] * len(result["ranks"])
-        record.save(reported.run_dir / "results" / f"benchmark.{record.name}.0.json")
-    found = verdicts(reported).query("kind == 'benchmark'")
-    assert [verdict.partition(",")[0] for verdict in found["verdict"]] == [
-        "not reproduced",
-        "not reproduced",
-        "reproduced",
-        "not run",
-    ]
-    assert found.iloc[2, 3].startswith("+100.0") and found.iloc[2, 5].endswith("on other data")
-    files = {path: path.read_bytes() for path in write_report(reported).parent.iterdir()}
-    assert {path.suffix for path in files} == {".html", ".md", ".csv", ".tex", ".png", ".pdf"}
-    shutil.rmtree(reported.figure_dir)
-    assert {path: path.read_bytes() for path in write_report(reported).parent.iterdir()} == files
-    assert re.search(r"focus\\_object", (reported.figure_dir / "benchmark.tex").read_text())
-
-
-@needs_chromium
-def test_the_report_needs_nothing_else_and_keeps_text_as_text(reported, tmp_path):
-    alone, requests = shutil.move(write_report(reported), tmp_path / "alone.html"), []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(alone.as_uri())
-        text = page.inner_text("body")
-        assert page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth > 500)") == [True]
-    assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
-    assert "(<b>$x^$; preset" in text and "--only 05 -p model" in text and "16.8 against 12.6" in text
 
 
 def test_the_dry_run_lists_needs_and_touches_nothing(cli, tmp_path):

@@ -16,10 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from ..common.records import Record, read_record
 from ..common.settings import PRESETS, Recipe
 from ..common.store import contents
-from ..common.workspace import code_fingerprint, fingerprint, writing
+from ..common.workspace import cache_dir, code_fingerprint, fingerprint, writing
 from ..retrieval.benchmark import Benchmark, Method
 from ..retrieval.evaluation import make_method
 from ..retrieval.fitting import INGREDIENTS
@@ -160,7 +162,9 @@ def record_ingredients(study: Study) -> None:
 
 def keep(source: Path, copy: Path) -> None:
     """Make `copy` a copy of the cached file or folder `source`, unless it is one."""
-    if contents(copy) != contents(source):
+    with FileLock(cache_dir() / "keep.lock"):  # two notebooks may be at work
+        if contents(copy) == contents(source):
+            return
         with writing(copy) as scratch:
             if source.is_dir():
                 shutil.copytree(source, scratch)

@@ -38,28 +38,34 @@ class Section(NamedTuple):
     notebook: str
     table: Callable[[Settings], pd.DataFrame] | None
     figure: Callable[[Settings], Figure | None] | None = None
+    needs: tuple[str, str] | None = None  # the kind and name of a record
 
 
 def _ranks(kind: str, heading: str, notebook: str, against: str = "sum") -> dict[str, Section]:
-    return {kind: Section(heading, notebook, partial(table, kind=kind, against=against), partial(figure, kind=kind))}
+    shown = partial(table, kind=kind, against=against), partial(figure, kind=kind)
+    return {kind: Section(heading, notebook, *shown, (kind, against))}
 
 
 SECTIONS = {
     "conditions": Section("Mined conditions", "03", None, partial(figure, kind="conditions")),
-    "training": Section("Training the Combiner", "04", None, partial(figure, kind="training")),
+    "training": Section("Training the Combiner", "04", None, partial(figure, kind="training"), ("validation", "sum")),
     **_ranks("benchmark", "GeneCIS", "05"),
     **_ranks("validation", "Validation", "06"),
     **_ranks("recipes", "How references are drawn", "07", "mined references"),
     **_ranks("sweeps", "Sweeps, on validation", "07", UNCHANGED),
     **_ranks("sweeps_benchmark", "Sweeps, on the benchmark", "07", UNCHANGED),
     **_ranks("ingredients", "The grounded method's ingredients", "07", "grounded"),
-    "transfer": Section("CIRR, MIT-States, CIRCO and FashionIQ", "09", transfer_table),
+    "transfer": Section("CIRR, MIT-States, CIRCO and FashionIQ", "09", transfer_table, needs=("transfer", "combiner")),
     "backbones_benchmark": Section("Backbones", "16", backbone_table, backbone_figure),
     "stages": Section("Training the compositor", "11", None, stage_curves),
-    "colour": Section("What each stage adds", "13", stitch_tables.colour_table),
+    "colour": Section(
+        "What each stage adds", "13", stitch_tables.colour_table, needs=("colour", "Without the adaptor")
+    ),
     "geometry": Section("Geometry", "13", stitch_tables.geometry_table),
     "cases": Section("Identity on cases", "13", stitch_tables.case_table),
-    "comparison": Section("The compositor against baselines", "14", stitch_tables.comparison_table),
+    "comparison": Section(
+        "The compositor against baselines", "14", stitch_tables.comparison_table, needs=("comparison", "Ours")
+    ),
     "votes": Section("User study", "15", vote_table, vote_figure),
 }
 
@@ -90,8 +96,14 @@ def command(settings: Settings, notebook: str) -> str:
     )
 
 # %% ../../nbs/20_report.ipynb #6fd3ed52
-def _records(settings: Settings, kind: str) -> list[Record]:
+def _written(settings: Settings, kind: str) -> list[Record]:
     return load_records(settings, kind) if any(settings.run_dir.glob(f"results/{kind}.*.json")) else []
+
+
+def _records(settings: Settings, kind: str) -> list[Record]:
+    if (needs := SECTIONS[kind].needs) and all(record.name != needs[1] for record in _written(settings, needs[0])):
+        return []
+    return _written(settings, kind)
 
 
 def verdicts(settings: Settings) -> pd.DataFrame:
@@ -149,7 +161,7 @@ each claim, and none of its figures is comparable with a published one.</b>{% en
 {% for section in sections %}
 <h2 id="{{ section.kind }}">{{ section.heading }}</h2>
 <p><code>{{ section.command }}</code></p>
-{% if not section.recorded %}<p>Not run.</p>{% endif %}
+{% if not section.recorded %}<p>Not run, or not to its end.</p>{% endif %}
 {% if section.table is not none %}<div class="wide"><table><caption>{{ section.table.columns.name }}</caption>
 <thead><tr><th></th>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr></thead><tbody>
 {% for row in section.table.itertuples() %}<tr><th>{{ row[0] }}</th>
@@ -164,7 +176,7 @@ each claim, and none of its figures is comparable with a published one.</b>{% en
 def write_report(settings: Settings) -> Path:
     """Write the report, and with it every table and figure that has records."""
     sections: list[dict[str, Any]] = []
-    for kind, (heading, notebook, tabulate, draw) in SECTIONS.items():
+    for kind, (heading, notebook, tabulate, draw, _) in SECTIONS.items():
         recorded = bool(_records(settings, kind))
         shown, drawn = (make(settings) if make and recorded else None for make in (tabulate, draw))
         png = base64.b64encode((settings.figure_dir / f"{kind}.png").read_bytes()).decode() if drawn is not None else ""
