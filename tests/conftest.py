@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import string
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -12,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+os.environ["GENECIS_DEVICE"] = "cpu"  # test_devices.py has the GPUs
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,6 +52,38 @@ def save_model(folder, vision):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), {"layers": 2, "width": 32, "head_width": 16, "patch_size": 8})
+
+
+SD_SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "clip_sample": False}
+SD_SCHEDULE |= {"set_alpha_to_one": False, "steps_offset": 1}
+
+
+@pytest.fixture(scope="session")
+def sd_folder(tmp_path_factory):
+    """Stable Diffusion inpainting with its real VAE, and a narrow random UNet and text encoder."""
+    import torch
+    from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionInpaintPipeline, UNet2DConditionModel
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+    folder = tmp_path_factory.mktemp("sd")
+    torch.manual_seed(0)
+    words = [
+        "<|startoftext|>",
+        "<|endoftext|>",
+        *(letter + end for letter in string.ascii_lowercase for end in ("", "</w>")),
+    ]
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    StableDiffusionInpaintPipeline(
+        vae=AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse"),
+        text_encoder=CLIPTextModel(CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **sizes)),
+        tokenizer=CLIPTokenizer({word: number for number, word in enumerate(words)}, [], model_max_length=77),
+        unet=UNet2DConditionModel(8, 9, block_out_channels=(16, 16, 32, 32), norm_num_groups=4, cross_attention_dim=24),
+        scheduler=DDIMScheduler(**SD_SCHEDULE),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -2,14 +2,13 @@
 
 import json
 import shutil
-import string
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionInpaintPipeline, UNet2DConditionModel
+from conftest import SD_SCHEDULE
+from diffusers import AutoencoderKL, StableDiffusionInpaintPipeline, UNet2DConditionModel
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from genecis_study import Compositor, InputError, compose
 from genecis_study.common.settings import Schedule, make_settings
@@ -26,33 +25,6 @@ from genecis_study.study import runner
 from genecis_study.study.stitch_records import record_colour, record_geometry, record_stages
 from genecis_study.study.stitch_tables import colour_table, geometry_table
 from genecis_study.study.stitching import Stitching
-
-SD_SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "clip_sample": False}
-SD_SCHEDULE |= {"set_alpha_to_one": False, "steps_offset": 1}
-
-
-@pytest.fixture(scope="module")
-def sd_folder(tmp_path_factory):
-    """Stable Diffusion inpainting with its real VAE, and a narrow random UNet and text encoder."""
-    folder = tmp_path_factory.mktemp("sd")
-    torch.manual_seed(0)
-    words = [
-        "<|startoftext|>",
-        "<|endoftext|>",
-        *(letter + end for letter in string.ascii_lowercase for end in ("", "</w>")),
-    ]
-    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    StableDiffusionInpaintPipeline(
-        vae=AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse"),
-        text_encoder=CLIPTextModel(CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **sizes)),
-        tokenizer=CLIPTokenizer({word: number for number, word in enumerate(words)}, [], model_max_length=77),
-        unet=UNet2DConditionModel(8, 9, block_out_channels=(16, 16, 32, 32), norm_num_groups=4, cross_attention_dim=24),
-        scheduler=DDIMScheduler(**SD_SCHEDULE),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    ).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module", params=["small", "sd"])

@@ -26,8 +26,12 @@ from .workspace import fingerprint
 
 # %% ../../nbs/lib/common/encoder.ipynb #c38c8f48
 def best_device() -> torch.device:
-    """CUDA, MPS or the CPU, whichever is first at hand."""
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+    """CUDA, MPS or the CPU, whichever is first at hand, unless `GENECIS_DEVICE` asks for the CPU."""
+    if (asked := os.environ.get("GENECIS_DEVICE", "").strip().lower()) not in ("", "cpu"):
+        raise InputError(f"GENECIS_DEVICE can only be cpu, not '{asked}'. CUDA_VISIBLE_DEVICES chooses among GPUs.")
+    if not asked and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())  # to other threads, plain "cuda" is the first GPU
+    return torch.device("mps" if not asked and torch.backends.mps.is_available() else "cpu")
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -20,6 +20,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .encoder import best_device
 from .errors import InputError, note
 from .workspace import writing
 
@@ -31,7 +32,8 @@ class Loop(ABC):
 
     def __init__(self, model: nn.Module, groups: list[dict[str, Any]], steps: int, seed: int, warm_up: int = 0) -> None:
         self.model, self.steps, self.seed, self.warm_up = model, steps, seed, warm_up
-        self.accelerator = Accelerator(mixed_precision="no")  # the models choose their own
+        # The models choose their own precision.
+        self.accelerator = Accelerator(mixed_precision="no", cpu=best_device().type == "cpu")
         self.model.to(self.accelerator.device)
         self.optimizer = self.accelerator.prepare(torch.optim.AdamW(groups, fused=True))
 

@@ -6,7 +6,6 @@
 __all__ = ['train']
 
 # %% ../../nbs/lib/study/launching.ipynb #ce7d6475
-import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
+from ..common.encoder import best_device
 from ..common.errors import InputError
 from ..common.settings import make_settings
 from .experiments import recipes_of
@@ -24,11 +24,8 @@ def train(what: str, preset: str = "demo", **parameters: Any) -> list[Path]:
     """Train the run's `combiner`s or its `compositor`. The first process returns where the weights are."""
     if what not in ("combiner", "compositor"):
         raise InputError(f"Cannot train '{what}'. Choose combiner or compositor.")
-    study, on_cpus = (
-        Stitching(make_settings(preset, **parameters)),
-        "WORLD_SIZE" in os.environ and not torch.cuda.is_available(),
-    )
-    processes = PartialState(on_cpus, timeout=timedelta(days=7))
+    study = Stitching(make_settings(preset, **parameters))
+    processes = PartialState(best_device().type == "cpu", timeout=timedelta(days=7))
     with processes.main_process_first():
         _ = study.training_key if what == "combiner" else study.stage_key(study.settings.stage)
     if what == "combiner":
