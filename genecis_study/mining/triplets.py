@@ -7,6 +7,7 @@ __all__ = ['mine_triplets', 'write_triplets', 'mine']
 
 # %% ../../nbs/03_mine_triplets.ipynb #2797dc19
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..common.store import Array
 from ..common.workspace import writing
 from .concreteness import concreteness
 from .corpus import caption_chunks
-from .facts import Facts
+from .facts import Facts, repeats
 from .graphs import graph_chunks
 
 # %% ../../nbs/03_mine_triplets.ipynb #b0d606ad
@@ -34,7 +35,8 @@ class _Pairs:
         place = subject * 10_000 + own  # rises from group to group
         needed = np.floor(round(400 * min_concreteness, 6)) - 2 * rating[subject] - own
         self.first = np.searchsorted(place, subject * 10_000 + needed, side="right")  # first group that passes
-        begin, self.end = np.searchsorted(subject, subject), np.searchsorted(subject, subject, side="right")
+        bounds = np.append(0, np.bincount(subject).cumsum())
+        begin, self.end = bounds[subject], bounds[subject + 1]
         self.passes_itself = self.first <= np.arange(len(own))
         self.choices = self.end - self.first - self.passes_itself
         self.targets = self.starts[self.end] - self.starts[self.first] - self.passes_itself * self.sizes
@@ -46,7 +48,9 @@ class _Pairs:
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Rows of `count` references and targets, drawn with replacement."""
         weights = self.chance * self.choices
-        reference = rng.choice(len(weights), count, p=weights / weights.sum())
+        shares, points, reference = (weights / weights.sum()).cumsum(), rng.random(count), np.empty(count, int)
+        order = points.argsort()  # `rng.choice`, but searching in order, which spares the processor's cache
+        reference[order] = (shares / shares[-1]).searchsorted(points[order], side="right")
         target = self.first[reference] + rng.integers(self.choices[reference])
         target += self.passes_itself[reference] & (target >= reference)
         reference, target = (self.starts[group] + rng.integers(self.sizes[group]) for group in (reference, target))
@@ -85,12 +89,8 @@ def mine_triplets(
     while len(target) < n:
         more = pairs.every(rng) if (last := count >= pairs.total) else pairs.draw(count, rng)
         reference, target = np.append(reference, more[0]), np.append(target, more[1])
-        both, condition = (
-            image[reference].astype(int) * len(images) + image[target],
-            predicate[target].astype(int) * len(nouns) + other[target],
-        )
-        triplet = pd.DataFrame({"images": both, "condition": condition})
-        keep = ~triplet.duplicated().to_numpy() & (image[reference] != image[target])
+        photos = image[reference], image[target]
+        keep = ~repeats(*photos, predicate[target], other[target]) & (photos[0] != photos[1])
         reference, target, count = reference[keep][:n], target[keep][:n], count * 2
         if last:
             break
@@ -102,16 +102,14 @@ def mine_triplets(
         raise InputError(f"The captions yield no triplet: {cause}.")
     if len(target) < n:
         note(f"Only {len(target):,} distinct triplets exist, fewer than the {n:,} asked for.")
-    words, objects, subject = predicates.take(predicate[target]), nouns.take(other[target]), subjects[target]
-    columns = {"reference": images.take(image[reference]), "target": images.take(image[target])}
-    columns |= {
-        "condition": words + " " + objects,
-        "subject": nouns.take(subject),
-        "predicate": words,
-        "object": objects,
-    }
-    mean = (2 * rating[subject] + rating[other[reference]] + rating[other[target]]) / 400
-    return pd.DataFrame(columns | {"reference_object": nouns.take(other[reference]), "concreteness": mean})
+    subject, ours, theirs = subjects[target], other[target], other[reference]
+    with ThreadPoolExecutor() as pool:
+        references, targets = (pool.submit(images.take, image[rows]) for rows in (reference, target))
+        words, objects = predicates.take(predicate[target]), nouns.take(ours)
+        columns = {"condition": words + " " + objects, "subject": nouns.take(subject), "predicate": words}
+        columns |= {"object": objects, "reference_object": nouns.take(theirs)}
+        columns["concreteness"] = (2 * rating[subject] + rating[theirs] + rating[ours]) / 400
+    return pd.DataFrame({"reference": references.result(), "target": targets.result()} | columns)
 
 # %% ../../nbs/03_mine_triplets.ipynb #b676ccda
 def write_triplets(triplets: pd.DataFrame, path: Path) -> None:
