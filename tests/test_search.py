@@ -63,6 +63,10 @@ def test_the_heat_map_finds_a_thing_outside_the_centre_crop(toys):
     assert heat[16:22, 20:].max() == 1 and heat[:, :14].mean() < 0.1
 
 
+def test_the_heat_map_stays_dark_for_a_thing_that_is_not_there(toys):
+    assert Index(toys).heat_map(toys / "blue car ball.png", "giraffe").max() < 0.25
+
+
 def test_the_command_prints_the_function_s_result(cli, toys):
     status, out, _ = cli("search", toys, "--like", toys / "red car.png", "--condition", "tree", "-k", 3, "--json")
     hits = json.loads(out)

@@ -60,6 +60,9 @@ def best_rows(
     return rows[order], scores
 
 # %% ../../nbs/lib/retrieval/index.ipynb #493b05dc
+_FAINT = -4  # on Flickr8k dev, most things that a caption names have a region above this, and most others do not
+
+
 def _photos(folder: str | Path) -> list[Picture]:
     if not (paths := find_files(Path(folder).expanduser())):
         raise InputError(f"There are no photos in {folder} (looked for {' '.join(sorted(SUFFIXES))}).")
@@ -113,7 +116,7 @@ class Index:
             return None
         picture = self._picture(path)
         evidence = picture.of_regions(torch.tensor([0]), tests)[0]  # (regions, tests)
-        heat = (2 * (evidence - evidence.amax(0))).exp().amax(1).numpy()
+        heat = (2 * (evidence - evidence.amax(0).clamp(min=_FAINT))).exp().amax(1).numpy()
         return np.asarray(heat[read_regions(picture.features, picture.keys)["layout"][0]])
 
 
