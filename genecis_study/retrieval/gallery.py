@@ -35,6 +35,7 @@ class Test(NamedTuple):
     clause: Clause
     region: Tensor  # (dim,)
     whole: Tensor  # (dim,), or (values, dim) for the form `same`
+    related: Tensor  # (nouns,): the cosine of `region` with each noun
 
 
 def _values_of(profile: Profile, kind: str | None) -> Tensor:
@@ -55,7 +56,8 @@ def make_tests(features: Features, profile: Profile, conditions: Sequence[str]) 
     clauses = {condition: read_condition(condition, adjectives) for condition in dict.fromkeys(conditions)}
     distinct = list(dict.fromkeys(clause for found in clauses.values() for clause in found))
     features.texts([prompt.format(text) for one in distinct for text, prompts in _texts(one) for prompt in prompts])
-    tests = {clause: _test(features, profile, clause) for clause in distinct}
+    directions = {clause: _directions(features, profile, clause) for clause in distinct}
+    tests = {clause: Test(clause, *both, profile.noun_vectors @ both[0]) for clause, both in directions.items()}
     return {condition: [tests[clause] for clause in found] for condition, found in clauses.items()}
 
 
@@ -69,20 +71,21 @@ def _texts(clause: Clause) -> list[tuple[str, Sequence[str]]]:
     return [(clause.text, NOUN_PROMPTS)]
 
 
-def _test(features: Features, profile: Profile, clause: Clause) -> Test:
+def _directions(features: Features, profile: Profile, clause: Clause) -> tuple[Tensor, Tensor]:
     if clause.form == "same":
         of_kind = _values_of(profile, clause.text)
         directions = value_directions(profile, profile.value_vectors[of_kind], clause.text)
-        return Test(clause, torch.zeros_like(profile.noun_centre), directions / profile.value_spread[of_kind, None])
+        return torch.zeros_like(profile.noun_centre), directions / profile.value_spread[of_kind, None]
     vectors = torch.cat([prompted(features, [text], prompts) for text, prompts in _texts(clause)])
     if clause.form == "is":
         direction = value_directions(profile, vectors[0], KIND_OF.get(standard_value(clause.text.split()[-1])))
-        return Test(clause, direction, direction)
+        return direction, direction
     directions = unit(vectors - profile.noun_centre)
-    return Test(clause, directions[0], unit(directions.mean(0)))
+    return directions[0], unit(directions.mean(0))
 
 # %% ../../nbs/lib/retrieval/gallery.ipynb #048711ae
 Rows = Tensor | slice
+_HELD = 2500  # pictures, up to which their regions (23 kB each) stay in memory
 
 
 class Gallery:
@@ -95,6 +98,14 @@ class Gallery:
         self.shown_lengths = summaries.lengths
         self.lengths = summaries.whole.sub_(profile.mean_picture).norm(dim=-1).clamp(min=1e-6)
         self.offsets = summaries.whole.half()  # (pictures, dim), from the mean picture
+        self.held: Tensor | None = None
+        if 0 < len(keys) <= _HELD:
+            self.held = self._regions(torch.arange(len(keys))).contiguous()
+
+    def _regions(self, rows: Tensor) -> Tensor:
+        if self.held is not None:
+            return self.held.index_select(0, rows)
+        return torch.from_numpy(read_regions(self.features, [self.keys[row] for row in rows.tolist()])["regions"])
 
     def _products(self, rows: Rows, vectors: Tensor) -> Tensor:
         if isinstance(rows, slice) and vectors.ndim == 1:  # three times as fast, and precise enough for a shortlist
@@ -105,14 +116,15 @@ class Gallery:
         """Evidence (rows, 2) that `rows` are like the picture `reference` of `source`."""
         wanted = shown(source.concepts[:, reference, None], torch.arange(len(self.concepts)))[:, 0]
         for test in (test for test in tests if test.clause.form == "shows"):
-            wanted *= 1 - (self.profile.noun_vectors @ test.region / 0.6).clamp(0, 1)
-        concepts, wanted = (
-            self.concepts[:, rows] if isinstance(rows, slice) else self.concepts.index_select(1, rows),
-            unit(wanted),
-        )
-        shared = torch.zeros(concepts.shape[1])
+            wanted *= 1 - (test.related / 0.6).clamp(0, 1)
+        wanted, shared = unit(wanted), torch.zeros_like(self.lengths[rows])
         for nouns in torch.split(wanted.nonzero()[:, 0], 2**20 // len(shared) + 1):  # in pieces that fit the cache
-            shared += wanted[nouns] @ shown(concepts.index_select(0, nouns), nouns)
+            concepts = (
+                self.concepts[nouns[:, None], rows]
+                if isinstance(rows, Tensor)
+                else self.concepts.index_select(0, nouns)[:, rows]
+            )
+            shared += wanted[nouns] @ shown(concepts, nouns)
         whole = self._products(rows, unit(source.offsets[reference].float())) / self.lengths[rows]
         return torch.stack([shared / self.shown_lengths[rows], whole], dim=-1)
 
@@ -125,10 +137,7 @@ class Gallery:
     def of_regions(self, rows: Tensor, tests: Sequence[Test]) -> Tensor:
         """Each region's evidence (rows, regions, tests)."""
         texts = torch.stack([test.region for test in tests], dim=1)
-        chunks = ([self.keys[row] for row in chunk.tolist()] for chunk in torch.split(rows, 32))
-        products = torch.cat(
-            [torch.from_numpy(read_regions(self.features, keys)["regions"]).float() @ texts for keys in chunks]
-        )
+        products = torch.cat([self._regions(chunk).float() @ texts for chunk in torch.split(rows, 32)])
         return region_evidence(products * self.scales[rows, :, None], self.rivals[rows, :, None])
 
     def evidence(self, rows: Tensor, tests: Sequence[Test], source: "Gallery", reference: int) -> Tensor:

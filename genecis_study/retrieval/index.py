@@ -27,7 +27,7 @@ SHORTLIST = 512
 
 
 def _guess(gallery: Gallery, test: Test, of_whole: Tensor, sample: Tensor, known: Tensor) -> Tensor:
-    related = (gallery.profile.noun_vectors @ test.region).argsort(descending=True)[:16]
+    related = test.related.argsort(descending=True)[:16]
     clues = torch.cat([gallery.concepts[related].float(), 30 * of_whole[None], torch.ones(1, len(of_whole))]).T
     seen = clues[sample]
     guess: Tensor = clues @ torch.linalg.solve(seen.T @ seen + 0.1 * torch.eye(seen.shape[1]), seen.T @ known)
