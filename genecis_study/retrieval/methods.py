@@ -44,7 +44,7 @@ def cosine_scores(combine: Combine, images: Array, texts: Array, queries: Sequen
     vectors, gallery = unit(combine(images[[query.reference for query in queries]], texts)), unit(images)
     if len(queries) > 1 and all(query.candidates is queries[0].candidates for query in queries):
         # In double precision, equal rows still tie once they are rounded.
-        device = best_device() if best_device().type != "mps" else "cpu"  # MPS has none
+        device = "cpu" if (best := best_device()).type == "mps" else best  # MPS has no double precision
         left, right = (
             torch.from_numpy(one).to(device, torch.float64) for one in (vectors, gallery[queries[0].candidates])
         )

@@ -101,9 +101,12 @@ def _written(settings: Settings, kind: str) -> list[Record]:
 
 
 def _records(settings: Settings, kind: str) -> list[Record]:
-    if (needs := SECTIONS[kind].needs) and all(record.name != needs[1] for record in _written(settings, needs[0])):
-        return []
-    return _written(settings, kind)
+    records = _written(settings, kind)
+    if not (needs := SECTIONS[kind].needs):
+        return records
+    needed_kind, name = needs
+    present = records if needed_kind == kind else _written(settings, needed_kind)
+    return records if any(record.name == name for record in present) else []
 
 
 def verdicts(settings: Settings) -> pd.DataFrame:

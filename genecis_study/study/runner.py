@@ -74,9 +74,11 @@ def _inputs(s: Settings) -> str:
     )
     weights = [Path(name.partition(":")[2] or name) for name in map(str, models)]
     packages = [sorted(path.name for path in Path(folder).glob("*.dist-info")) for folder in sys.path]
-    tagger, *precision = (os.environ.get(f"GENECIS_{name}") for name in ("SPACY_MODEL", "PRECISION", "DEVICE"))
+    tagger, precision, device = (os.environ.get(f"GENECIS_{name}") for name in ("SPACY_MODEL", "PRECISION", "DEVICE"))
     listing = _listing(Path(str(files("genecis_study"))), Path(tagger) if tagger else None, *weights, *data)
-    return fingerprint(s.model_dump(mode="json", exclude={"cluster"}), cache_dir(), precision, packages, listing)
+    return fingerprint(
+        s.model_dump(mode="json", exclude={"cluster"}), cache_dir(), [precision, device], packages, listing
+    )
 
 
 _READS = {
