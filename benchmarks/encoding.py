@@ -64,7 +64,7 @@ class Plain:
 
 
 def loaded():
-    from genecis_study.common.features import Features
+    from genecis_study.backbones.features import Features
 
     features = Features()
     features.texts(["loads the model"])
@@ -72,7 +72,7 @@ def loaded():
 
 
 def pictures(paths):
-    from genecis_study.common.pictures import Picture
+    from genecis_study.files.pictures import Picture
 
     return [Picture(str(path)) for path in paths]
 
@@ -140,7 +140,7 @@ def plain_evaluation(data):
 def cached_evaluation(data):
     """All five methods, with an untrained Combiner of the paper's size. The first call fills the cache."""
     from genecis_study import evaluate
-    from genecis_study.common.features import Features
+    from genecis_study.backbones.features import Features
     from genecis_study.retrieval.checkpoints import write_checkpoint
     from genecis_study.retrieval.combiner import Combiner
     from genecis_study.retrieval.methods import LABELS
@@ -153,8 +153,8 @@ def cached_evaluation(data):
 
 def our_step(paths, texts):
     """At the paper's batch size and width."""
-    from genecis_study.common.features import Features
-    from genecis_study.common.settings import Recipe
+    from genecis_study.backbones.features import Features
+    from genecis_study.core.settings import Recipe
     from genecis_study.retrieval.examples import Examples
     from genecis_study.retrieval.training import Trainer
 
@@ -175,7 +175,7 @@ def matmul(precision):
     """The seconds of one GFLOP at the best of the shapes that ViT-B has."""
     import torch
 
-    from genecis_study.common.encoder import best_device
+    from genecis_study.core.devices import best_device
 
     def best(inner, outer):
         rows = 197 * (8 if (device := best_device()).type == "cpu" else 128)

@@ -27,7 +27,7 @@ def find_data(folder):
         root = Path(folder).absolute()
         templates, captions = sorted(root.glob("genecis_reduced/*.json")), next(root.glob("cc3m/*.tsv"))
         return Data("COCO, genecis_reduced and CC3M captions", root / "coco" / "val2017", templates, captions)
-    from genecis_study.common.settings import make_settings
+    from genecis_study.core.settings import make_settings
     from genecis_study.study.steps import Study
 
     root = Study(make_settings()).data

@@ -18,11 +18,11 @@ import psutil
 import torch
 
 from genecis_study import Index
-from genecis_study.common.pictures import Picture
-from genecis_study.common.store import Store, content_keys
+from genecis_study.backbones.regions import N_REGIONS, REGIONS, read_regions
+from genecis_study.core.store import Store
+from genecis_study.files.pictures import Picture, content_keys
 from genecis_study.retrieval.gallery import make_tests
-from genecis_study.retrieval.index import best_rows
-from genecis_study.retrieval.regions import N_REGIONS, REGIONS, read_regions
+from genecis_study.searching.index import best_rows
 
 SIZE = 100_000
 CONDITIONS = [
@@ -92,7 +92,7 @@ def measure(scratch: Path) -> None:
 if sys.argv[1:2] == ["--measure"]:
     measure(Path(sys.argv[2]))
 else:
-    from genecis_study.common.settings import make_settings
+    from genecis_study.core.settings import make_settings
     from genecis_study.study.steps import Study
 
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ def row(work, ours, peer=None):
 def photos(data):
     import torch
 
-    from genecis_study.common.encoder import best_device, choose_precision
+    from genecis_study.core.devices import best_device, choose_precision
 
     paths, usual = encoding.photos(data), choose_precision(best_device(), frozen=True)
     bytes_too = best_device().type == "cpu" and torch.cpu.get_capabilities().get("avx2")

@@ -14,7 +14,7 @@ from PIL import Image
 
 
 def encode_many(model, paths):
-    from genecis_study.common.features import Features
+    from genecis_study.backbones.features import Features
 
     return clock(Features(model).encode, encoding.pictures(paths))
 

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from genecis_study import compose, search
-from genecis_study.common.pictures import Picture
-from genecis_study.common.plots import BLUE, Tile, picture_grid
+from genecis_study.files.pictures import Picture
+from genecis_study.display.plots import BLUE, Tile, picture_grid
 from genecis_study.mining.scenes import cut_out, render_scene
 
 with tempfile.TemporaryDirectory() as folder:

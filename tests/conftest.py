@@ -137,7 +137,7 @@ def server(monkeypatch):
         def log_message(self, *arguments):
             pass
 
-    monkeypatch.setattr("genecis_study.common.downloads.sleep", lambda seconds: None)
+    monkeypatch.setattr("genecis_study.files.downloads.sleep", lambda seconds: None)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.faults, server.starts = bytes(range(256)) * 2000, [], []
@@ -152,7 +152,7 @@ def released(tiny, tmp_path):
     """A head and a backbone in the authors' layout, and the two networks."""
     import torch
 
-    from genecis_study.common.features import Features
+    from genecis_study.backbones.features import Features
     from genecis_study.retrieval.combiner import Combiner
 
     torch.manual_seed(1)

@@ -21,14 +21,16 @@ import torch
 from safetensors.torch import load_file
 
 from genecis_study import Index, mine
-from genecis_study.common import downloads, loop
-from genecis_study.common.downloads import Source, fetch
-from genecis_study.common.settings import make_settings
-from genecis_study.common.workspace import cache_dir
+from genecis_study.backbones import regions
+from genecis_study.backbones.regions import REGIONS
+from genecis_study.core import loop
+from genecis_study.core.settings import make_settings
+from genecis_study.core.workspace import cache_dir
+from genecis_study.files import downloads
+from genecis_study.files.downloads import Source, fetch
 from genecis_study.mining import captions, corpus, graphs, tagger
-from genecis_study.retrieval import regions, training  # noqa: F401 - imported once, not by each fork
+from genecis_study.retrieval import training  # noqa: F401 - imported once, not by each fork
 from genecis_study.retrieval.grounded import grounded_method
-from genecis_study.retrieval.regions import REGIONS
 from genecis_study.study.stitching import Stitching
 
 JOB, MODEL, SCENES, SCRATCH = sys.argv[1], sys.argv[2], Path(sys.argv[3]), Path(sys.argv[4])

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from genecis_study import InputError
-from genecis_study.common.pictures import open_picture
+from genecis_study.files.pictures import open_picture
 from genecis_study.mining.corpus import read_captions, read_corpus
 
 ROWS = [["007", "NA"], ["1e5", 'a "big" dog, wet; café'], ["b.jpg", "null"]]

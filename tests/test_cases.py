@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from genecis_study import compose
+from genecis_study.composing.cases import read_cases
 from genecis_study.mining.scenes import cut_out
-from genecis_study.stitch.cases import read_cases
 
 CLEAN = "background,object,x0,y0,x1,y1,shadow\npics/007.png,pics/NA é.png,10,20,60,70,0.5\n"
 HEAD, ROW = "background,object,box,out\n", 'pics/007.png,pics/NA é.png,"10,20,60,70",'

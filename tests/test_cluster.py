@@ -12,9 +12,9 @@ SCRIPT = """
 import os, pathlib, signal, sys, numpy as np, ray
 from ray.cluster_utils import Cluster
 from genecis_study import InputError, evaluate, mine, parse
-from genecis_study.common.cluster import spread
-from genecis_study.common.features import CENTRE, Features
-from genecis_study.common.pictures import Picture
+from genecis_study.core.cluster import spread
+from genecis_study.backbones.features import CENTRE, Features
+from genecis_study.files.pictures import Picture
 
 model, scenes, home = sys.argv[1], *map(pathlib.Path, sys.argv[2:])
 node = {"num_cpus": 1, "object_store_memory": 2**27}

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from genecis_study import InputError, compose_batch
-from genecis_study.common.features import Features
-from genecis_study.common.pictures import Picture
-from genecis_study.common.settings import make_settings
+from genecis_study.backbones.features import Features
+from genecis_study.core.settings import make_settings
+from genecis_study.files.pictures import Picture
 from genecis_study.stitch import metrics
 from genecis_study.stitch.captioning import Blip
 from genecis_study.stitch.poisson import blended, without_object

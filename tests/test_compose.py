@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageChops, ImageCms, ImageDraw, ImageFilter
 
 from genecis_study import Compositor, InputError, compose
+from genecis_study.composing.compositor import model_folder
 from genecis_study.mining.scenes import cut_out
-from genecis_study.stitch.compositor import model_folder
 
 OFF = {"geometry": 0, "harmonise": 0, "shadow": 0}
 BOX = (60, 50, 140, 130)

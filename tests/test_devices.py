@@ -15,8 +15,8 @@ from genecis_study import InputError
 def journey(model, sd_model):
     """Arrays that should not depend on the device. The stages draw their noise on it, so they only have to run."""
     from genecis_study import compose
-    from genecis_study.common.encoder import best_device
-    from genecis_study.common.settings import make_settings
+    from genecis_study.core.devices import best_device
+    from genecis_study.core.settings import make_settings
     from genecis_study.mining.scenes import cut_out
     from genecis_study.retrieval.benchmark import Query
     from genecis_study.retrieval.training import Trainer
@@ -81,7 +81,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does():
 
 
 def test_an_unknown_device_is_refused(monkeypatch):
-    from genecis_study.common.encoder import best_device
+    from genecis_study.core.devices import best_device
 
     monkeypatch.setenv("GENECIS_DEVICE", "gpu")
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):

@@ -12,8 +12,8 @@ from conftest import ROOT
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
-from genecis_study.common import downloads
-from genecis_study.common.settings import make_settings
+from genecis_study.core.settings import make_settings
+from genecis_study.files import downloads
 from genecis_study.mining.scenes import cut_out
 from genecis_study.study.steps import Study
 

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from genecis_study import InputError
-from genecis_study.common.downloads import SOURCES, Source, fetch
+from genecis_study.files.downloads import SOURCES, Source, fetch
 
 BODY = bytes(range(256)) * 2000
 SHA256 = hashlib.sha256(BODY).hexdigest()

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.stats import binomtest, sem
 
 from genecis_study import evaluate
-from genecis_study.common.pictures import crop_instance
+from genecis_study.files.pictures import crop_instance
 from genecis_study.mining.templates import TASKS, read_templates
 from genecis_study.retrieval.recall import mean_over_tasks, recall, target_rank
 
@@ -32,7 +32,7 @@ def test_intervals_equal_scipy(hits):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_scores_equal_a_loop_that_encodes_every_template(tiny, scenes, task, monkeypatch):
-    monkeypatch.setattr("genecis_study.common.encoder.has_fast_bf16", lambda device: False)  # as the loop is
+    monkeypatch.setattr("genecis_study.backbones.encoder.has_fast_bf16", lambda device: False)  # as the loop is
     model, _, preprocess = open_clip.create_model_and_transforms(tiny)
     folder, ranks = scenes / "rendered", {"image": [], "text": [], "sum": []}
 

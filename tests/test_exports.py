@@ -22,7 +22,7 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
 def test_each_study_notebook_has_one_parameters_cell_of_real_settings():
     from papermill import inspect_notebook
 
-    from genecis_study.common.settings import Settings
+    from genecis_study.core.settings import Settings
     from genecis_study.study.runner import study_notebooks
 
     for path in study_notebooks():

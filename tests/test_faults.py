@@ -17,10 +17,10 @@ from conftest import ROOT
 from PIL import Image
 
 from genecis_study import InputError, compose, evaluate, mine, run, search
-from genecis_study.common.features import Features
-from genecis_study.common.pictures import Picture
-from genecis_study.common.settings import make_settings
-from genecis_study.common.workspace import cache_dir
+from genecis_study.backbones.features import Features
+from genecis_study.core.settings import make_settings
+from genecis_study.core.workspace import cache_dir
+from genecis_study.files.pictures import Picture
 from genecis_study.mining.scenes import cut_out
 from genecis_study.study.experiments import record_conditions
 from genecis_study.study.steps import Study
@@ -168,7 +168,7 @@ def test_with_the_models_cached_no_network_is_needed(album, tmp_path):
         )
         code = f"""
 from genecis_study import search
-from genecis_study.common.features import Features
+from genecis_study.backbones.features import Features
 assert Features("image-only:facebook/dinov2-small").encoder.network
 print(len(search({str(album)!r}, {str(album / "0.png")!r}, "tree")))
 """

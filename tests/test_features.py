@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from genecis_study import InputError
-from genecis_study.common import encoder
-from genecis_study.common.features import CENTRE, Features
-from genecis_study.common.pictures import Picture
-from genecis_study.common.store import Store
+from genecis_study.backbones import encoder
+from genecis_study.backbones.features import CENTRE, Features
+from genecis_study.core.store import Store
+from genecis_study.files.pictures import Picture
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -66,7 +66,7 @@ def test_other_weights_under_the_same_name_get_other_features(tiny, tmp_path):
 def test_a_kill_keeps_the_finished_batches(tiny, scenes):
     code = f"""
 import os, pathlib
-from genecis_study.common.features import CENTRE, Features, Picture
+from genecis_study.backbones.features import CENTRE, Features, Picture
 calls = []
 def embed(model, pixels):
     calls.append(0)

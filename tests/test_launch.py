@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from genecis_study import train
-from genecis_study.common.settings import Schedule, make_settings
+from genecis_study.core.settings import Schedule, make_settings
 from genecis_study.retrieval.checkpoints import read_checkpoint
 from genecis_study.retrieval.training import Trainer
 from genecis_study.stitch.stages import StageTrainer
@@ -61,7 +61,7 @@ def test_two_processes_give_the_loss_and_gradients_of_one(tiny, tmp_path):
 def test_the_train_command_leaves_its_weights_where_the_study_finds_them(tiny, what, monkeypatch):
     command = Path(sys.executable).with_name("genecis-study")
     printed = launch("--no_python", command, "train", what, "--preset", "test", "-p", "model", tiny, "-p", "seed", "77")
-    monkeypatch.setattr("genecis_study.common.loop.Loop.fit", None)
+    monkeypatch.setattr("genecis_study.core.loop.Loop.fit", None)
     (path,) = train(what, "test", model=tiny, seed=77)
     assert printed == f"{path}\n" and (
         read_checkpoint(path).model == tiny if what == "combiner" else (path / "unet").is_dir()

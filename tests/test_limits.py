@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from genecis_study import InputError, compose, open_picture, parse
-from genecis_study.common.downloads import Source, fetch
-from genecis_study.common.pictures import Picture
+from genecis_study.files.downloads import Source, fetch
+from genecis_study.files.pictures import Picture
 from genecis_study.mining import captions, corpus
 from genecis_study.mining.scenes import cut_out
 
@@ -20,8 +20,8 @@ CAPPED = """
 import resource, sys, psutil, genecis_study
 from pathlib import Path
 from genecis_study import InputError, build, compose, open_picture, parse
-from genecis_study.common.pictures import Picture
-from genecis_study.stitch.composing import load_model
+from genecis_study.files.pictures import Picture
+from genecis_study.composing.files import load_model
 from PIL import Image
 
 folder, small = Path(sys.argv[1]), Image.new("RGBA", (9, 9))

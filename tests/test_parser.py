@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genecis_study.common.errors import InputError
+from genecis_study.core.errors import InputError
 from genecis_study.mining.linking import MAX_GROUP
 from genecis_study.mining.parser import (
     MAX_CAPTION_CHARS,

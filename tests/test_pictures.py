@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from genecis_study import InputError
-from genecis_study.common import pictures
-from genecis_study.common.photos import Photos
-from genecis_study.common.pictures import Picture, crop_instance, find_files, open_picture
+from genecis_study.files import pictures
+from genecis_study.files.photos import Photos
+from genecis_study.files.pictures import Picture, crop_instance, find_files, open_picture
 
 UPRIGHT = Image.fromarray(np.kron(np.uint8([[0, 60, 120], [180, 240, 30]]), np.ones((16, 16), np.uint8))).convert("RGB")
 T = Image.Transpose

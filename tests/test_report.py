@@ -8,8 +8,8 @@ from browser import CHROMIUM, needs_chromium
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
-from genecis_study.common.records import Record
-from genecis_study.common.settings import make_settings
+from genecis_study.core.records import Record
+from genecis_study.core.settings import make_settings
 from genecis_study.study import backbones, experiments, stitch_records
 from genecis_study.study.comparison import record_comparison
 from genecis_study.study.contenders import record_benchmark, record_transfer

@@ -9,15 +9,15 @@ import torch
 from PIL import Image
 
 from genecis_study import Index, InputError, evaluate, search
-from genecis_study.common.features import Features
-from genecis_study.common.pictures import Picture
-from genecis_study.common.settings import make_settings
+from genecis_study.backbones.features import Features
+from genecis_study.backbones.regions import REGIONS, read_regions
+from genecis_study.core.settings import make_settings
+from genecis_study.files.pictures import Picture
 from genecis_study.mining.scenes import cut_out
-from genecis_study.retrieval import index as index_module
 from genecis_study.retrieval.benchmark import Query
 from genecis_study.retrieval.gallery import make_tests
 from genecis_study.retrieval.grounded import grounded_method
-from genecis_study.retrieval.regions import REGIONS, read_regions
+from genecis_study.searching import index as index_module
 from genecis_study.study.steps import Study
 
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageChops
 from safetensors.torch import load_file
 
 from genecis_study import Compositor, InputError, compose
-from genecis_study.common.settings import Schedule, make_settings
+from genecis_study.core.settings import Schedule, make_settings
 from genecis_study.mining.scenes import cut_out
 from genecis_study.stitch.adaptor import ContentAdaptor
 from genecis_study.stitch.generator import as_tensor

@@ -8,8 +8,8 @@ import pytest
 from conftest import ROOT, save_model
 
 from genecis_study import InputError
-from genecis_study.common.records import read_record
-from genecis_study.common.settings import make_settings
+from genecis_study.core.records import read_record
+from genecis_study.core.settings import make_settings
 from genecis_study.study.experiments import record_baselines, record_training
 from genecis_study.study.figures import figure
 from genecis_study.study.steps import Study

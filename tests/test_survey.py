@@ -12,11 +12,11 @@ from browser import CHROMIUM, needs_chromium
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from genecis_study.common.settings import make_settings
-from genecis_study.stitch.survey import Votes, read_trials
+from genecis_study.core.settings import make_settings
 from genecis_study.study.report import verdicts
 from genecis_study.study.steps import Study
-from genecis_study.study.votes import record_votes, vote_figure, vote_table
+from genecis_study.survey.trials import Votes, read_trials
+from genecis_study.survey.votes import record_votes, vote_figure, vote_table
 
 RED = """image => image.decode().then(() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d");

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from genecis_study import InputError
-from genecis_study.common.settings import make_settings
+from genecis_study.core.settings import make_settings
 from genecis_study.retrieval.checkpoints import read_checkpoint
 from genecis_study.retrieval.combiner import Combiner
 from genecis_study.retrieval.examples import make_examples

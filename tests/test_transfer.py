@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torchmetrics.functional.retrieval import retrieval_average_precision, retrieval_hit_rate
 
 from genecis_study import InputError, compare, open_picture
-from genecis_study.common.features import Features
-from genecis_study.common.pictures import Picture
-from genecis_study.common.settings import make_settings
+from genecis_study.backbones.features import Features
+from genecis_study.core.settings import make_settings
+from genecis_study.files.pictures import Picture
 from genecis_study.mining.scenes import render_scene
 from genecis_study.retrieval.benchmark import Query
 from genecis_study.retrieval.collections import read_collection

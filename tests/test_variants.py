@@ -11,9 +11,9 @@ import torch
 from torch.nn import functional
 
 from genecis_study import InputError, evaluate
-from genecis_study.common.features import Features
-from genecis_study.common.pictures import Picture, open_picture
-from genecis_study.common.settings import make_settings
+from genecis_study.backbones.features import Features
+from genecis_study.core.settings import make_settings
+from genecis_study.files.pictures import Picture, open_picture
 from genecis_study.retrieval.benchmark import Query
 from genecis_study.retrieval.examples import Examples
 from genecis_study.retrieval.methods import combiner_method

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..common.errors import InputError
-from ..common.pictures import Box
+from ..core.errors import InputError
+from ..files.pictures import Box
 from .concreteness import concreteness, head
 from .graphs import Graphs
 from .kinds import KIND_OF, standard_value

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['build_templates', 'build']
 
-# %% ../../nbs/lib/mining/builder.ipynb #b813049b
+# %% ../../nbs/lib/mining/builder.ipynb #ab33c31d
 import random
 import re
 from collections import defaultdict
@@ -17,11 +17,11 @@ import numpy as np
 from scipy.sparse import csr_array
 from tqdm import tqdm
 
-from ..common.errors import InputError, note
-from ..common.photos import Photos
-from ..common.pictures import Box, Picture, open_picture
-from ..common.tables import parse_json, read_text
-from ..common.workspace import fingerprint, writing
+from ..core.errors import InputError, note
+from ..core.workspace import fingerprint, writing
+from ..files.photos import Photos
+from ..files.pictures import Box, Picture, open_picture
+from ..files.tables import parse_json, read_text
 from .annotations import Annotations, Instance, from_coco, from_graphs
 from .corpus import Corpus, read_corpus
 from .graphs import scene_graphs

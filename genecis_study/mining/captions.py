@@ -16,9 +16,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..common.errors import InputError, listed, note
-from ..common.pictures import SUFFIXES
-from genecis_study.common.tables import (
+from ..core.errors import InputError, listed, note
+from ..files.pictures import SUFFIXES
+from genecis_study.files.tables import (
     column_key,
     find_header,
     parse_json,
@@ -103,7 +103,7 @@ def _json(path: Path) -> _Table:
             names = {image["id"]: image["file_name"] for image in whole.get("images", [])}
             whole = [row | {"file_name": names.get(row["image_id"], row["image_id"])} for row in whole["annotations"]]
         keys = list(dict.fromkeys(key for row in objects() for key in dict.keys(row)))
-    except (KeyError, TypeError, AttributeError):
+    except KeyError, TypeError, AttributeError:
         raise InputError(f"{path} is neither a list of objects nor COCO captions (images, annotations).") from None
     return keys, (list(map(row.get, keys)) for row in objects())
 

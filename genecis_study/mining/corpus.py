@@ -15,11 +15,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..common.errors import InputError, listed, note
-from ..common.photos import Photos
-from ..common.pictures import Picture, find_files
-from ..common.tables import read_text
-from ..common.workspace import cache_dir
+from ..core.errors import InputError, listed, note
+from ..core.workspace import cache_dir
+from ..files.photos import Photos
+from ..files.pictures import Picture, find_files
+from ..files.tables import read_text
 from .captions import CHUNK, table_chunks
 from .parser import MAX_CAPTION_CHARS
 from .shards import read_shards
@@ -97,7 +97,7 @@ class Corpus:
     captions: pd.DataFrame
     pictures: dict[str, Picture]
 
-    def only(self, images: Collection[str]) -> "Corpus":
+    def only(self, images: Collection[str]) -> Corpus:
         """The part of the corpus that shows `images`."""
         kept = set(images)
         pictures = {name: picture for name, picture in self.pictures.items() if name in kept}

@@ -10,7 +10,7 @@ import textwrap
 
 from matplotlib.figure import Figure
 
-from ..common.plots import BLUE, ORANGE, literal, new_figure
+from ..display.plots import BLUE, ORANGE, literal, new_figure
 from .parser import parse_captions
 
 # %% ../../nbs/lib/mining/drawing.ipynb #5db85071

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['repeats', 'Facts']
 
-# %% ../../nbs/lib/mining/facts.ipynb #7dd16f60
+# %% ../../nbs/lib/mining/facts.ipynb #948e30d7
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +14,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-
-from ..common.store import Array
+from ..core.arrays import Array
 
 # %% ../../nbs/lib/mining/facts.ipynb #5b1e0a72
 def _order(keys: Array) -> Array:

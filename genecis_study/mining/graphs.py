@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Graphs', 'graph_chunks', 'scene_graphs', 'parse']
 
-# %% ../../nbs/02_scene_graphs.ipynb #1ec0520d
+# %% ../../nbs/02_scene_graphs.ipynb #9b3919f6
 import hashlib
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..common.errors import note
-from ..common.workspace import cached, fingerprint
+from ..core.errors import note
+from ..core.workspace import cached, fingerprint
 from .corpus import caption_chunks, in_chunks
 from .parser import parse_captions, parser_fingerprint
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CAPTION_CHARS', 'parser_fingerprint', 'parse_captions', 'SceneGraph']
 
-# %% ../../nbs/lib/mining/parser.ipynb #2b671b85
+# %% ../../nbs/lib/mining/parser.ipynb #de59ece2
 import multiprocessing
 import sys
 from collections import Counter, deque
@@ -16,9 +16,9 @@ from contextlib import closing
 from loky import ProcessPoolExecutor, cpu_count
 from tqdm import tqdm
 
-from ..common.cluster import spread
-from ..common.errors import InputError
-from ..common.workspace import code_fingerprint, file_hash, fingerprint
+from ..core.cluster import spread
+from ..core.errors import InputError
+from ..core.workspace import code_fingerprint, file_hash, fingerprint
 from .linking import SceneGraph as SceneGraph
 from .linking import link_phrases
 from .phrases import find_phrases
@@ -62,7 +62,7 @@ def _hide_torch() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _parse_all(captions: Sequence[str], workers: int, cluster: str | None = None) -> Generator[SceneGraph, None, None]:
+def _parse_all(captions: Sequence[str], workers: int, cluster: str | None = None) -> Generator[SceneGraph]:
     starts = range(0, len(captions), _BATCH_SIZE)
     batches = (captions[start : start + _BATCH_SIZE] for start in starts)
     workers = min(workers, len(starts))

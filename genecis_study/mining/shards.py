@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_shards']
 
-# %% ../../nbs/lib/mining/shards.ipynb #4320a896
+# %% ../../nbs/lib/mining/shards.ipynb #a5a7e78f
 import json
 import tarfile
 from collections import Counter, defaultdict
@@ -15,9 +15,9 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from ..common.errors import InputError, note
-from ..common.pictures import SUFFIXES
-from ..common.workspace import cached, code_fingerprint, fingerprint
+from ..core.errors import InputError, note
+from ..core.workspace import cached, code_fingerprint, fingerprint
+from ..files.pictures import SUFFIXES
 
 # %% ../../nbs/lib/mining/shards.ipynb #e3a2caee
 def _index(shard: Path) -> dict[str, Any]:

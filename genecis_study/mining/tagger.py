@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..common.errors import InputError, note
+from ..core.errors import InputError, note
 
 if TYPE_CHECKING:
     from spacy.language import Language

@@ -20,9 +20,9 @@ from pydantic import (
     model_validator,
 )
 
-from ..common.errors import InputError
-from ..common.tables import parse_json, read_text
-from ..common.workspace import writing
+from ..core.errors import InputError
+from ..core.workspace import writing
+from ..files.tables import parse_json, read_text
 
 # %% ../../nbs/lib/mining/templates.ipynb #f11ff7e3
 TASKS = ("focus_attribute", "change_attribute", "focus_object", "change_object")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mine_triplets', 'write_triplets', 'mine']
 
-# %% ../../nbs/03_mine_triplets.ipynb #2797dc19
+# %% ../../nbs/03_mine_triplets.ipynb #5d8bfa99
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from ..core.arrays import Array
 
-from ..common.errors import InputError, note
-from ..common.store import Array
-from ..common.workspace import writing
+from ..core.errors import InputError, note
+from ..core.workspace import writing
 from .concreteness import concreteness
 from .corpus import caption_chunks
 from .facts import Facts, repeats
@@ -122,7 +122,7 @@ def write_triplets(triplets: pd.DataFrame, path: Path) -> None:
 def _holds_triplets(path: Path) -> bool:
     try:
         return b"genecis_study.triplets" in (pq.read_schema(path).metadata or {})
-    except (OSError, pa.ArrowException):
+    except OSError, pa.ArrowException:
         return path.is_file() and not path.stat().st_size
 
 

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['Scorer', 'Query', 'Method', 'as_method', 'Benchmark', 'assemble', 'entries', 'locate', 'load_benchmark']
 
-# %% ../../nbs/lib/retrieval/benchmark.ipynb #1d6f87dc
+# %% ../../nbs/lib/retrieval/benchmark.ipynb #bbaa6b2e
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
+from ..core.arrays import Array
 from PIL import Image
 
-from ..common.errors import InputError, listed
-from ..common.photos import Photos
-from ..common.pictures import Picture
-from ..common.store import Array, Store, content_keys
-from ..common.workspace import fingerprint
+from ..core.errors import InputError, listed
+from ..core.store import Store
+from ..core.workspace import fingerprint
+from ..files.photos import Photos
+from ..files.pictures import Picture, content_keys
 from ..mining.templates import Entry, Template
 from .recall import target_rank
 

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..common.workspace import writing
+from ..core.errors import InputError
+from ..core.workspace import writing
 from .combiner import Combiner
 
 # %% ../../nbs/lib/retrieval/checkpoints.ipynb #980168da

@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..common.errors import InputError, listed
-from ..common.photos import Photos
-from ..common.pictures import Picture, find_files
-from ..common.tables import parse_json, read_text
+from ..core.errors import InputError, listed
+from ..files.photos import Photos
+from ..files.pictures import Picture, find_files
+from ..files.tables import parse_json, read_text
 
 # %% ../../nbs/lib/retrieval/collections.ipynb #8c889077
 class Question(NamedTuple):

@@ -6,7 +6,7 @@
 __all__ = ['NOUN_PROMPTS', 'VALUE_PROMPTS', 'SHARPNESS', 'unit', 'prompted', 'region_evidence', 'pooled', 'noun_evidence',
            'shown', 'Summaries', 'summarise']
 
-# %% ../../nbs/lib/retrieval/concepts.ipynb #1ec0520d
+# %% ../../nbs/lib/retrieval/concepts.ipynb #d20908d2
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from ..common.features import Features
-from ..common.workspace import code_fingerprint, fingerprint
+from ..backbones.features import Features
+from ..backbones.regions import N_REGIONS, REGIONS, read_regions
+from ..core.workspace import code_fingerprint, fingerprint
 from .profile import Profile
-from .regions import N_REGIONS, REGIONS, read_regions
 
 # %% ../../nbs/lib/retrieval/concepts.ipynb #0d17582e
 NOUN_PROMPTS = ("a photo of a {}.", "a photo of the {}.", "there is a {} in the scene.", "{}")

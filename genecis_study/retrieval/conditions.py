@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from ..common.errors import InputError
+from ..core.errors import InputError
 from ..mining.kinds import KINDS, standard_value
 
 # %% ../../nbs/lib/retrieval/conditions.ipynb #14642be5

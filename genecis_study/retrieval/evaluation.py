@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['make_method', 'evaluate']
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #1e59fc1c
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #7ed05333
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ..core.checkout import project_dir
 
-from ..common.errors import InputError, note
-from ..common.features import Features
-from ..common.photos import Photos
-from ..common.settings import DEFAULT_MODEL
-from ..common.workspace import project_dir
+from ..backbones.features import Features
+from ..core.errors import InputError, note
+from ..core.settings import DEFAULT_MODEL
+from ..files.photos import Photos
 from ..mining.templates import read_templates
 from .benchmark import Benchmark, Method, Scorer, as_method, assemble, load_benchmark, locate
 from .grounded import grounded_method

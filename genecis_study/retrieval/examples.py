@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Examples', 'near_references', 'make_examples']
 
-# %% ../../nbs/lib/retrieval/examples.ipynb #6f1e7a04
+# %% ../../nbs/lib/retrieval/examples.ipynb #e3bf7a52
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from ..core.arrays import Array, unit
 from scipy.sparse import csr_array
 
-from ..common.pictures import Picture
-from ..common.store import Array, unit
+from ..files.pictures import Picture
 
 # %% ../../nbs/lib/retrieval/examples.ipynb #c62f5d91
 class Examples(NamedTuple):

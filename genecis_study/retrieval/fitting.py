@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..common.errors import InputError
-from ..common.features import Features
-from ..common.pictures import Picture
+from ..backbones.features import Features
+from ..backbones.regions import REGIONS, read_regions
+from ..core.errors import InputError
+from ..files.pictures import Picture
 from ..mining.concreteness import concreteness
 from ..mining.concreteness import head as head_noun
 from ..mining.graphs import Graphs
@@ -28,7 +29,6 @@ from .concepts import NOUN_PROMPTS, VALUE_PROMPTS, noun_evidence, prompted, unit
 from .gallery import value_directions
 from .grounded import FORMS, Grounded, fuse
 from .profile import Profile
-from .regions import REGIONS, read_regions
 
 # %% ../../nbs/lib/retrieval/fitting.ipynb #90fb0908
 def mine_vocabulary(corpora: Sequence[Graphs], size: int = 800) -> tuple[list[str], list[str], list[str]]:

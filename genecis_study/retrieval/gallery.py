@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..common.features import Features
+from ..backbones.features import Features
+from ..backbones.regions import read_regions
 from ..mining.kinds import KIND_OF, standard_value
 from genecis_study.retrieval.concepts import (
     NOUN_PROMPTS,
@@ -26,7 +27,6 @@ from genecis_study.retrieval.concepts import (
 )
 from .conditions import Clause, read_condition
 from .profile import Profile
-from .regions import read_regions
 
 # %% ../../nbs/lib/retrieval/gallery.ipynb #5276ebc8
 class Test(NamedTuple):
@@ -112,7 +112,7 @@ class Gallery:
             return (self.offsets[rows] @ vectors.half()).float()
         return torch.cat([part.float() @ vectors.t() for part in torch.split(self.offsets[rows], 1024)])
 
-    def likeness(self, rows: Rows, tests: Sequence[Test], source: "Gallery", reference: int) -> Tensor:
+    def likeness(self, rows: Rows, tests: Sequence[Test], source: Gallery, reference: int) -> Tensor:
         """Evidence (rows, 2) that `rows` are like the picture `reference` of `source`."""
         wanted = shown(source.concepts[:, reference, None], torch.arange(len(self.concepts)))[:, 0]
         for test in (test for test in tests if test.clause.form == "shows"):
@@ -128,7 +128,7 @@ class Gallery:
         whole = self._products(rows, unit(source.offsets[reference].float())) / self.lengths[rows]
         return torch.stack([shared / self.shown_lengths[rows], whole], dim=-1)
 
-    def of_whole(self, rows: Rows, test: Test, source: "Gallery", reference: int) -> Tensor:
+    def of_whole(self, rows: Rows, test: Test, source: Gallery, reference: int) -> Tensor:
         """The whole pictures' evidence (rows,) for `test`."""
         if test.clause.form != "same":
             return self._products(rows, test.whole)
@@ -140,7 +140,7 @@ class Gallery:
         products = torch.cat([self._regions(chunk).float() @ texts for chunk in torch.split(rows, 32)])
         return region_evidence(products * self.scales[rows, :, None], self.rivals[rows, :, None])
 
-    def evidence(self, rows: Tensor, tests: Sequence[Test], source: "Gallery", reference: int) -> Tensor:
+    def evidence(self, rows: Tensor, tests: Sequence[Test], source: Gallery, reference: int) -> Tensor:
         """All evidence (rows, 1 + tests, 2), likeness first."""
         found = torch.zeros(len(rows), 1 + len(tests), 2)
         found[:, 0] = self.likeness(rows, tests, source, reference)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMS', 'SAMPLE', 'fuse', 'Grounded', 'grounded_method']
 
-# %% ../../nbs/06_grounded.ipynb #eb09805c
+# %% ../../nbs/06_grounded.ipynb #27ca6187
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,19 +13,19 @@ from typing import get_args
 
 import numpy as np
 import torch
+from ..core.arrays import Array
 from torch import Tensor
 from torch.nn import functional
 
-from ..common.errors import InputError
-from ..common.features import Features
-from ..common.pictures import Picture
-from ..common.settings import DEFAULT_MODEL
-from ..common.store import Array
+from ..backbones.features import Features
+from ..backbones.regions import REGIONS
+from ..core.errors import InputError
+from ..core.settings import DEFAULT_MODEL
+from ..files.pictures import Picture
 from .benchmark import Query
 from .conditions import Form
 from .gallery import Gallery, Test, make_tests
 from .profile import SHIPPED, Profile, read_profile
-from .regions import REGIONS
 
 # %% ../../nbs/06_grounded.ipynb #fe1e741b
 def fuse(evidence: Tensor, weights: Tensor, signs: Tensor | float = 1, conjunction: bool = True) -> Tensor:

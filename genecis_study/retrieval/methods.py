@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Combine', 'BASELINES', 'LABELS', 'cosine_scores', 'VectorMethod', 'apply_combiner', 'combiner_method']
 
-# %% ../../nbs/lib/retrieval/methods.ipynb #c9f4e3fe
+# %% ../../nbs/lib/retrieval/methods.ipynb #485368f2
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from ..core.arrays import Array, unit
+from ..core.devices import best_device
 
-from ..common.encoder import best_device
-from ..common.errors import InputError
-from ..common.features import Features
-from ..common.pictures import Picture
-from ..common.store import Array, unit
+from ..backbones.features import Features
+from ..core.errors import InputError
+from ..files.pictures import Picture
 from .benchmark import Query
 from .checkpoints import read_checkpoint
 from .combiner import Combiner

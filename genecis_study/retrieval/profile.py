@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..common.workspace import writing
+from ..core.errors import InputError
+from ..core.workspace import writing
 
 # %% ../../nbs/lib/retrieval/profile.ipynb #1a659b01
 SHIPPED = Path(str(files("genecis_study") / "assets" / "grounded.safetensors"))

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['check_scores', 'target_rank', 'recall', 'mean_over_tasks']
 
-# %% ../../nbs/05_evaluate.ipynb #1e59fc1c
+# %% ../../nbs/05_evaluate.ipynb #63852944
 from collections.abc import Sequence
 
 import numpy as np
+from ..core.arrays import Array
 
-from ..common.errors import InputError
-from ..common.store import Array
+from ..core.errors import InputError
 
 # %% ../../nbs/05_evaluate.ipynb #88de3ce7
 def check_scores(scores: Array) -> None:

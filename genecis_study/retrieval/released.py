@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['import_released']
 
-# %% ../../nbs/lib/retrieval/released.ipynb #52b795dd
+# %% ../../nbs/lib/retrieval/released.ipynb #7eb8cd48
 import pickle
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..common.downloads import Source, fetch
-from ..common.errors import InputError
-from ..common.features import Features
-from ..common.pictures import Picture
-from ..common.store import content_keys
-from ..common.workspace import cache_dir, cached, fingerprint
+from ..backbones.features import Features
+from ..core.errors import InputError
+from ..core.workspace import cache_dir, cached, fingerprint
+from ..files.downloads import Source, fetch
+from ..files.pictures import Picture, content_keys
 from .checkpoints import write_checkpoint
 from .combiner import Combiner
 
@@ -39,7 +38,7 @@ def _state(path: Path) -> dict[str, Tensor]:
         }
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (RuntimeError, EOFError, AttributeError, KeyError, IndexError, pickle.UnpicklingError):
+    except RuntimeError, EOFError, AttributeError, KeyError, IndexError, pickle.UnpicklingError:
         raise InputError(f"{path} is damaged, or is not a state dict of tensors alone.") from None
 
 

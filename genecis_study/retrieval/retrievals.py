@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['retrieval_row', 'retrieval_examples']
 
-# %% ../../nbs/lib/retrieval/retrievals.ipynb #1e59fc1c
+# %% ../../nbs/lib/retrieval/retrievals.ipynb #7e6a3125
 from collections.abc import Sequence
 
 import numpy as np
+from ..core.arrays import Array
 from matplotlib.figure import Figure
 
-from ..common.plots import GREEN, RED, Tile, picture_grid
-from ..common.store import Array
+from ..display.plots import GREEN, RED, Tile, picture_grid
 from .benchmark import Benchmark, Method
 
 # %% ../../nbs/lib/retrieval/retrievals.ipynb #0034ab4a

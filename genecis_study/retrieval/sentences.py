@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['SharedGallery']
 
-# %% ../../nbs/lib/retrieval/sentences.ipynb #1e59fc1c
+# %% ../../nbs/lib/retrieval/sentences.ipynb #25b91f8a
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from ..core.arrays import Array
 from torch import Tensor
 
-from ..common.errors import InputError, note
-from ..common.pictures import Picture
-from ..common.store import Array
+from ..core.errors import InputError, note
+from ..files.pictures import Picture
 from .benchmark import Query
 from .conditions import Clause, read_condition
 from .gallery import Gallery, Test

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..common.errors import InputError, listed, note
-from ..common.features import Features
-from ..common.photos import Photos
-from ..common.pictures import Picture
-from ..common.tables import column_key, parse_json, read_rows, read_text
+from ..backbones.features import Features
+from ..core.errors import InputError, listed, note
+from ..files.photos import Photos
+from ..files.pictures import Picture
+from ..files.tables import column_key, parse_json, read_rows, read_text
 from .examples import Examples
 
 # %% ../../nbs/lib/retrieval/supervised.ipynb #583ca7d2

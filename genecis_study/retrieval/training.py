@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['Trainer']
 
-# %% ../../nbs/lib/retrieval/training.ipynb #f4859020
+# %% ../../nbs/lib/retrieval/training.ipynb #e67e3780
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
+from ..core.arrays import Array
+from ..core.devices import on_device
 from torch import Tensor, nn
 
-from ..common.encoder import Encoder, embed_tokens, on_device
-from ..common.errors import InputError
-from ..common.features import Features
-from ..common.loop import Loop
-from ..common.pictures import Picture, open_picture
-from ..common.settings import Recipe
-from ..common.store import Array
+from ..backbones.encoder import Encoder, embed_tokens
+from ..backbones.features import Features
+from ..core.errors import InputError
+from ..core.loop import Loop
+from ..core.settings import Recipe
+from ..files.pictures import Picture, open_picture
 from .benchmark import Benchmark
 from .combiner import Combiner, contrastive_loss
 from .examples import Examples

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['positive_ranks', 'metric', 'outcomes', 'submissions']
 
-# %% ../../nbs/09_transfer.ipynb #eb09805c
+# %% ../../nbs/09_transfer.ipynb #a966f0d5
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from ..core.arrays import Array
 
-from ..common.store import Array
 from .benchmark import Method, Query
 from .collections import Collection, Question
 from .recall import check_scores

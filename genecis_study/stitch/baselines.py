@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from PIL import Image
 
-from .compositor import Compositor
-from .edits import Edit, fit
+from ..composing.compositor import Compositor
+from ..composing.edits import Edit, fit
 from .poisson import blended
 from .stages import Prompts
 

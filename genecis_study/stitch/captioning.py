@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['Blip', 'Nearest']
 
-# %% ../../nbs/lib/stitch/captioning.ipynb #1e59fc1c
+# %% ../../nbs/lib/stitch/captioning.ipynb #85459bb6
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from ..core.arrays import unit
+from ..core.contents import contents
+from ..core.devices import best_device
 
-from ..common.encoder import best_device
-from ..common.errors import InputError
-from ..common.features import Features
-from ..common.pictures import Picture, open_picture
-from ..common.store import Store, content_keys, contents, unit
-from ..common.workspace import fingerprint
+from ..backbones.features import Features
+from ..core.errors import InputError
+from ..core.store import Store
+from ..core.workspace import fingerprint
+from ..files.pictures import Picture, content_keys, open_picture
 
 # %% ../../nbs/lib/stitch/captioning.ipynb #889efac4
 class Blip:

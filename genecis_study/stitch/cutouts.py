@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
-from ..common.errors import InputError
-from ..common.pictures import Picture, as_colour, reading
+from ..core.errors import InputError
+from ..files.pictures import Picture, as_colour, reading
 
 # %% ../../nbs/lib/stitch/cutouts.ipynb #c37b48f9
 def as_mask(image: Image.Image, name: object) -> Image.Image:

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['DINO', 'dino_features', 'cosines']
 
-# %% ../../nbs/lib/stitch/identity.ipynb #1e59fc1c
+# %% ../../nbs/lib/stitch/identity.ipynb #f93cae00
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from ..core.arrays import Array, unit
 from PIL import Image, ImageOps
 
-from ..common.features import CENTRE, Features, View
-from ..common.pictures import Picture
-from ..common.store import Array, unit
-from ..common.workspace import cache_dir
+from ..backbones.features import CENTRE, Features, View
+from ..core.workspace import cache_dir
+from ..files.pictures import Picture
 
 # %% ../../nbs/lib/stitch/identity.ipynb #f5c19f86
 DINO = "image-only:facebook/dinov2-small"

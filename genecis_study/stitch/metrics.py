@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['frechet', 'runnable', 'image_metrics']
 
-# %% ../../nbs/lib/stitch/metrics.ipynb #1e59fc1c
+# %% ../../nbs/lib/stitch/metrics.ipynb #30618e97
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from ..core.arrays import Array
+from ..core.devices import best_device
 from PIL import Image
 from torch import Tensor, nn
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 from torchmetrics.image import FrechetInceptionDistance, LearnedPerceptualImagePatchSimilarity
 from torchvision.models import AlexNet_Weights
 
-from ..common.encoder import best_device
-from ..common.errors import downloading
-from ..common.features import Features
-from ..common.pictures import Picture, open_picture
-from ..common.store import Array
+from ..backbones.features import Features
+from ..core.errors import downloading
+from ..files.pictures import Picture, open_picture
 from .generator import as_tensor
 from .identity import cosines, dino_features
 

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Distortion', 'turned', 'warp', 'recolour', 'window', 'Pair']
 
-# %% ../../nbs/10_stitch_pairs.ipynb #77fc2cc6
+# %% ../../nbs/10_stitch_pairs.ipynb #1a7dcd2d
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from ..core.arrays import Array
 from PIL import Image, ImageEnhance, ImageOps
 
-from ..common.store import Array
 from .cutouts import Corners, extent, trim
 
 # %% ../../nbs/10_stitch_pairs.ipynb #79098f2e

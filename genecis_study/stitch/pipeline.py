@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StitchPipeline', 'write_pipeline', 'read_pipeline']
 
-# %% ../../nbs/lib/stitch/pipeline.ipynb #019cb83c
+# %% ../../nbs/lib/stitch/pipeline.ipynb #a5abdbaa
 import copy
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiffusionPipeline, UNet2DConditionModel
+from ..core.devices import best_device
 from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..common.encoder import best_device
-from ..common.errors import InputError
-from ..common.tables import parse_json, read_text
+from ..core.errors import InputError
+from ..files.tables import parse_json, read_text
 from .adaptor import ContentAdaptor
 from .generator import Generator, as_tensor
 from .sd import LatentGenerator

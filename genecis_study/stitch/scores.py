@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['spoilt', 'object_error', 'put_back', 'colour_errors', 'corner_error', 'geometry_errors']
 
-# %% ../../nbs/13_evaluate_stitch.ipynb #eb09805c
+# %% ../../nbs/13_evaluate_stitch.ipynb #2d75df53
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from ..core.arrays import Array
 from PIL import Image
 from tqdm import tqdm
 
-from ..common.store import Array
-from .compositor import Compositor
+from ..composing.compositor import Compositor
+from ..composing.edits import Edit
 from .cutouts import extent, trim
-from .edits import Edit
 from .pairs import Distortion, Pair, recolour, turned
 from .subjects import Subject, open_subject
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['locate_sd', 'sd_parts', 'sd_prompts', 'LatentGenerator']
 
-# %% ../../nbs/lib/stitch/sd.ipynb #c9f4e3fe
+# %% ../../nbs/lib/stitch/sd.ipynb #bfe5cae7
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
+from ..core.devices import best_device
 from huggingface_hub import snapshot_download
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from ..common.encoder import best_device
-from ..common.errors import InputError, downloading
+from ..core.errors import InputError, downloading
 from .cutouts import Corners
 from .generator import Generator
 

@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['Loss', 'Prompts', 'Split', 'StageTrainer', 'new_tilt', 'tilt_loss', 'distillation_loss', 'diffusion_loss']
 
-# %% ../../nbs/lib/stitch/stages.ipynb #fddd8013
+# %% ../../nbs/lib/stitch/stages.ipynb #9712cb94
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import timm
 import torch
+from ..core.devices import has_fast_bf16
 from PIL import ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..common.encoder import has_fast_bf16
-from ..common.errors import InputError, downloading
-from ..common.loop import Loop
-from ..common.pictures import open_picture
-from ..common.settings import Schedule
+from ..core.errors import InputError, downloading
+from ..core.loop import Loop
+from ..core.settings import Schedule
+from ..files.pictures import open_picture
 from .cutouts import trim
 from .generator import as_tensor
 from .pairs import Distortion, Pair, recolour, warp

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Subject', 'open_subject', 'usable', 'read_subjects', 'subjects_key']
 
-# %% ../../nbs/lib/stitch/subjects.ipynb #4320a896
+# %% ../../nbs/lib/stitch/subjects.ipynb #0031cd31
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +16,12 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco_masks
 
-from ..common.errors import InputError, listed, note
-from ..common.photos import Photos
-from ..common.pictures import Picture, find_files, open_picture
-from ..common.store import Store, content_keys
-from ..common.tables import parse_json, read_text
-from ..common.workspace import fingerprint
+from ..core.errors import InputError, listed, note
+from ..core.store import Store
+from ..core.workspace import fingerprint
+from ..files.photos import Photos
+from ..files.pictures import Picture, content_keys, find_files, open_picture
+from ..files.tables import parse_json, read_text
 from .cutouts import extent, open_mask, with_mask
 
 # %% ../../nbs/lib/stitch/subjects.ipynb #e006a8ca

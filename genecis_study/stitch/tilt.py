@@ -15,7 +15,7 @@ from diffusers.configuration_utils import register_to_config
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from ..common.errors import InputError
+from ..core.errors import InputError
 from .cutouts import centred, trim
 from .generator import as_tensor
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAPTION_TOKENS', 'Tokens']
 
-# %% ../../nbs/lib/stitch/tokens.ipynb #1ec0520d
+# %% ../../nbs/lib/stitch/tokens.ipynb #5a4b4f36
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +15,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..common.encoder import Encoder, is_causal, text_states
-from ..common.errors import UnsupportedModelError
-from ..common.store import Store
+from ..backbones.encoder import Encoder, is_causal, text_states
+from ..core.errors import UnsupportedModelError
+from ..core.store import Store
 from .cutouts import centred
 
 # %% ../../nbs/lib/stitch/tokens.ipynb #73769a6d

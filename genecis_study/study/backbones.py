@@ -15,9 +15,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import pearsonr
 
-from ..common.errors import InputError, note
-from ..common.plots import literal, new_figure
-from ..common.settings import Settings
+from ..core.errors import InputError, note
+from ..core.settings import Settings
+from ..display.plots import literal, new_figure
 from ..retrieval.evaluation import make_method
 from ..retrieval.methods import LABELS
 from ..retrieval.recall import mean_over_tasks

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common.records import Record
-from ..common.settings import Settings
+from ..core.records import Record
+from ..core.settings import Settings
 from ..retrieval.recall import mean_over_tasks
 from .backbones import backbone_scores, correlation, summary
 from .contenders import SUPERVISED
@@ -21,7 +21,7 @@ from .stitch_tables import estimate, saved
 from .sweeps import FINE_TUNED, SHORT_FROZEN, SHORT_TUNED, UNCHANGED
 from .tables import hits
 from .transfer_tables import values
-from .votes import win_rates
+from ..survey.votes import win_rates
 
 # %% ../../nbs/lib/study/claims.ipynb #c6802b48
 class Finding(NamedTuple):

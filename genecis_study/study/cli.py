@@ -15,7 +15,7 @@ from contextlib import closing, redirect_stdout
 from typing import Any
 
 import genecis_study
-from ..common.errors import InputError, note
+from ..core.errors import InputError, note
 
 # %% ../../nbs/lib/study/cli.ipynb #50379eb8
 def make_parser() -> argparse.ArgumentParser:
@@ -139,7 +139,7 @@ def _recall_lines(rows: list[dict[str, Any]]) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _lines(command: str, arguments: dict[str, Any]) -> Generator[object, None, None]:
+def _lines(command: str, arguments: dict[str, Any]) -> Generator[object]:
     as_json, parameters = arguments.pop("json", False), dict(arguments.pop("p", []))
     if arguments.pop("dry_run", False):
         from genecis_study.study.planning import plan, plan_lines

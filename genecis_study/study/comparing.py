@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..common.errors import InputError
-from ..common.settings import make_settings
+from ..core.errors import InputError
+from ..core.settings import make_settings
 from ..retrieval.benchmark import Method, Scorer, as_method
 from ..retrieval.methods import LABELS
 from .contenders import record_benchmark, record_transfer, transfer_numbers

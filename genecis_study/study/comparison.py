@@ -5,39 +5,40 @@
 # %% auto #0
 __all__ = ['record_comparison', 'comparison_grid']
 
-# %% ../../nbs/lib/study/comparison.ipynb #0cdeb48e
+# %% ../../nbs/lib/study/comparison.ipynb #caeba95f
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from ..core.contents import contents
 from matplotlib.figure import Figure
 from PIL import Image
 from tqdm import tqdm
 
-from ..common.errors import InputError, listed
-from ..common.photos import Photos
-from ..common.pictures import Picture, open_picture
-from ..common.plots import Tile, picture_grid
-from ..common.store import Store, contents
-from ..common.workspace import cached, code_fingerprint, fingerprint
+from ..composing.cases import Case, read_cases
+from ..composing.compositor import Compositor
+from ..composing.files import open_colour
+from ..core.errors import InputError, listed
+from ..core.store import Store
+from ..core.workspace import cached, code_fingerprint, fingerprint
+from ..display.plots import Tile, picture_grid
+from ..files.photos import Photos
+from ..files.pictures import Picture, open_picture
 from ..mining.corpus import by_hash, read_captions
 from ..stitch.baselines import Placer, pasting, prompting
 from ..stitch.captioning import Blip, Nearest
-from ..stitch.cases import Case, read_cases
-from ..stitch.composing import open_colour
-from ..stitch.compositor import Compositor
 from ..stitch.cutouts import extent
 from ..stitch.metrics import image_metrics, runnable
 from ..stitch.pairs import Pair, window
 from ..stitch.poisson import without_object
 from ..stitch.scores import spoilt
 from ..stitch.subjects import subjects_key
-from ..stitch.survey import OURS
 from .experiments import keep, record
 from .stitch_records import tool_key
 from .stitching import Stitching
+from ..survey.trials import OURS
 
 # %% ../../nbs/lib/study/comparison.ipynb #6334be6b
 def _inputs(study: Stitching) -> Path:

@@ -5,26 +5,27 @@
 # %% auto #0
 __all__ = ['composed_folder', 'with_composed']
 
-# %% ../../nbs/lib/study/composed.ipynb #450440dd
+# %% ../../nbs/lib/study/composed.ipynb #94e3a590
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from ..core.arrays import unit
+from ..core.contents import contents
 from PIL import ImageOps
 from tqdm import tqdm
 
-from ..common.errors import MissingDataError
-from ..common.pictures import Picture, open_picture
-from ..common.settings import Recipe
-from ..common.store import contents, unit
-from ..common.workspace import cached, code_fingerprint, fingerprint
+from ..composing.compositor import Compositor, model_folder
+from ..composing.edits import Edit
+from ..core.errors import MissingDataError
+from ..core.settings import Recipe
+from ..core.workspace import cached, code_fingerprint, fingerprint
+from ..files.pictures import Picture, open_picture
 from ..mining.annotations import from_graphs
 from ..mining.corpus import by_hash
 from ..retrieval.examples import Examples
-from ..stitch.compositor import Compositor, model_folder
 from ..stitch.cutouts import centred, trim
-from ..stitch.edits import Edit
 from ..stitch.subjects import Subject, open_subject
 from .stitching import Stitching
 
@@ -74,7 +75,7 @@ def composed_folder(study: Stitching) -> Path:
     s = study.settings
     scenes, code = (
         by_hash(study.training_pictures)[: s.composed_scenes],
-        code_fingerprint("study.composed", "stitch.compositor", "stitch.shadows"),
+        code_fingerprint("study.composed", "composing.compositor", "composing.shadows"),
     )
     key = fingerprint(
         study.graphs_key,

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['SUPERVISED', 'RELEASED', 'Contender', 'contenders', 'record_benchmark', 'transfer_numbers', 'record_transfer']
 
-# %% ../../nbs/lib/study/contenders.ipynb #30f38c06
+# %% ../../nbs/lib/study/contenders.ipynb #35ff89e8
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..common.errors import InputError, UnsupportedModelError, note
-from ..common.pictures import find_files
-from ..common.settings import PRESETS, Recipe
-from ..common.store import content_keys, contents
-from ..common.workspace import code_fingerprint, fingerprint
+from ..core.contents import contents
+
+from ..core.errors import InputError, UnsupportedModelError, note
+from ..core.settings import PRESETS, Recipe
+from ..core.workspace import code_fingerprint, fingerprint
+from ..files.pictures import content_keys, find_files
 from ..retrieval.benchmark import Method
 from ..retrieval.evaluation import make_method
 from ..retrieval.grounded import Grounded

@@ -7,7 +7,7 @@ __all__ = ['safe_name', 'record', 'record_conditions', 'rank_numbers', 'record_r
            'recipes_of', 'record_grounded', 'record_validation', 'record_recipes', 'record_ingredients', 'keep',
            'history', 'keep_combiner', 'record_training']
 
-# %% ../../nbs/lib/study/experiments.ipynb #1592db06
+# %% ../../nbs/lib/study/experiments.ipynb #a5ced0f5
 import json
 import re
 import shutil
@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from ..core.contents import contents
 
-from ..common.records import Record, read_record
-from ..common.settings import PRESETS, Recipe
-from ..common.store import contents
-from ..common.workspace import cache_dir, code_fingerprint, fingerprint, writing
+from ..core.records import Record, read_record
+from ..core.settings import PRESETS, Recipe
+from ..core.workspace import cache_dir, code_fingerprint, fingerprint, writing
 from ..retrieval.benchmark import Benchmark, Method
 from ..retrieval.evaluation import make_method
 from ..retrieval.fitting import INGREDIENTS

@@ -13,10 +13,10 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from ..common.plots import BLUE, literal, new_figure
-from ..common.records import Record
-from ..common.settings import Settings
-from ..common.workspace import writing
+from ..core.records import Record
+from ..core.settings import Settings
+from ..core.workspace import writing
+from ..display.plots import BLUE, literal, new_figure
 from ..retrieval.recall import mean_over_tasks
 from .tables import hits, load_records, recalls, title
 

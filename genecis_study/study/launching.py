@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/lib/study/launching.ipynb #ce7d6475
+# %% ../../nbs/lib/study/launching.ipynb #cdab00f8
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
+from ..core.devices import best_device
 
-from ..common.encoder import best_device
-from ..common.errors import InputError
-from ..common.settings import make_settings
+from ..core.errors import InputError
+from ..core.settings import make_settings
 from .experiments import recipes_of
 from .stitching import Stitching
 

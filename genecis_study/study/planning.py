@@ -9,8 +9,8 @@ __all__ = ['Need', 'plan', 'plan_lines']
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..common.downloads import SOURCES
-from ..common.settings import TRANSFER_FOLDERS, Settings, make_settings
+from ..core.settings import TRANSFER_FOLDERS, Settings, make_settings
+from ..files.downloads import SOURCES
 
 # %% ../../nbs/lib/study/planning.ipynb #b5ccc47d
 class Need(NamedTuple):

@@ -17,9 +17,9 @@ import pandas as pd
 from jinja2 import Template
 from matplotlib.figure import Figure
 
-from ..common.records import Record
-from ..common.settings import Settings, make_settings
-from ..common.workspace import writing
+from ..core.records import Record
+from ..core.settings import Settings, make_settings
+from ..core.workspace import writing
 from . import stitch_tables
 from .backbones import backbone_figure, backbone_table
 from .claims import CLAIMS
@@ -28,7 +28,7 @@ from .stitch_figures import stage_curves
 from .sweeps import UNCHANGED
 from .tables import load_records, table
 from .transfer_tables import transfer_table
-from .votes import vote_figure, vote_table
+from ..survey.votes import vote_figure, vote_table
 
 # %% ../../nbs/20_report.ipynb #2361a6a0
 class Section(NamedTuple):

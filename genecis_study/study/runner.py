@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['study_notebooks', 'run']
 
-# %% ../../nbs/lib/study/runner.ipynb #4320a896
+# %% ../../nbs/lib/study/runner.ipynb #1597ba1d
 import json
 import logging
 import os
@@ -20,9 +20,9 @@ import papermill
 from filelock import FileLock
 from traitlets.config import Config
 
-from ..common.errors import InputError, note
-from ..common.settings import TRANSFER_FOLDERS, Settings, make_settings
-from ..common.workspace import cache_dir, fingerprint
+from ..core.errors import InputError, note
+from ..core.settings import TRANSFER_FOLDERS, Settings, make_settings
+from ..core.workspace import cache_dir, fingerprint
 
 # %% ../../nbs/lib/study/runner.ipynb #0bf75462
 def study_notebooks(only: str | None = None) -> list[Path]:

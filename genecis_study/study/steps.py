@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training', 'Study']
 
-# %% ../../nbs/lib/study/steps.ipynb #1ec0520d
+# %% ../../nbs/lib/study/steps.ipynb #4689d967
 import hashlib
 import json
 import tempfile
@@ -17,15 +17,15 @@ from typing import Any, Self
 
 import pandas as pd
 import torch
+from ..core.contents import contents
 
-from ..common.downloads import SOURCES, download
-from ..common.errors import InputError, listed, note
-from ..common.features import Features
-from ..common.photos import Photos
-from ..common.pictures import Picture
-from ..common.settings import Recipe, Settings, notebook_settings
-from ..common.store import content_keys, contents
-from ..common.workspace import cache_dir, cache_path, cached, code_fingerprint, fingerprint, is_intact
+from ..backbones.features import Features
+from ..core.errors import InputError, listed, note
+from ..core.settings import Recipe, Settings, notebook_settings
+from ..core.workspace import cache_dir, cache_path, cached, code_fingerprint, fingerprint, is_intact
+from ..files.downloads import SOURCES, download
+from ..files.photos import Photos
+from ..files.pictures import Picture, content_keys
 from ..mining.annotations import from_graphs
 from ..mining.builder import build_templates
 from ..mining.corpus import Corpus, by_hash, held_out_images, read_captions, read_corpus
@@ -44,7 +44,7 @@ from ..retrieval.methods import VectorMethod, combiner_method
 
 # %% ../../nbs/lib/study/steps.ipynb #adfc397d
 _BUILDER = [f"mining.{name}" for name in ("builder", "annotations", "kinds", "concreteness")]
-_TRAINER = [f"retrieval.{name}" for name in ("training", "examples", "combiner", "methods")] + ["common.loop"]
+_TRAINER = [f"retrieval.{name}" for name in ("training", "examples", "combiner", "methods")] + ["core.loop"]
 _GROUNDED = [f"retrieval.{name}" for name in ("fitting", "grounded", "gallery", "concepts", "conditions", "regions")]
 
 

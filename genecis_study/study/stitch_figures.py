@@ -13,9 +13,9 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..common.plots import Tile, literal, new_figure, picture_grid
-from ..common.settings import Settings, Stage
-from ..stitch.compositor import Compositor
+from ..composing.compositor import Compositor
+from ..core.settings import Settings, Stage
+from ..display.plots import Tile, literal, new_figure, picture_grid
 from ..stitch.cutouts import trim
 from ..stitch.pairs import Pair, window
 from ..stitch.scores import put_back, spoilt

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['record_stages', 'tool_key', 'record_colour', 'record_geometry', 'before_and_after', 'record_cases']
 
-# %% ../../nbs/lib/study/stitch_records.ipynb #e5a8f1ff
+# %% ../../nbs/lib/study/stitch_records.ipynb #deba505f
 import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..core.contents import contents
 from PIL import Image
 
-from ..common.pictures import Picture
-from ..common.records import Record
-from ..common.store import Store, content_keys, contents
-from ..common.workspace import code_fingerprint, fingerprint
-from ..stitch.cases import Case
-from ..stitch.composing import open_colour, open_cutout
-from ..stitch.compositor import Compositor
-from ..stitch.edits import Edit, fit
+from ..composing.cases import Case
+from ..composing.compositor import Compositor
+from ..composing.edits import Edit, fit
+from ..composing.files import open_colour, open_cutout
+from ..core.records import Record
+from ..core.store import Store
+from ..core.workspace import code_fingerprint, fingerprint
+from ..files.pictures import Picture, content_keys
 from ..stitch.identity import cosines, dino_features
 from ..stitch.scores import colour_errors, geometry_errors
 from ..stitch.subjects import subjects_key

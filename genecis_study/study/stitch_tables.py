@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..common.settings import Settings
+from ..core.settings import Settings
 from .tables import load_records, save_table
 
 # %% ../../nbs/lib/study/stitch_tables.ipynb #937ab299

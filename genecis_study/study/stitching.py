@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stitching']
 
-# %% ../../nbs/lib/study/stitching.ipynb #4320a896
+# %% ../../nbs/lib/study/stitching.ipynb #1b4f4b2e
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
+from ..core.devices import best_device
 from PIL import Image
 
-from ..common.encoder import best_device
-from ..common.errors import InputError, MissingDataError
-from ..common.pictures import Picture
-from ..common.settings import Stage
-from ..common.store import Store, content_keys
-from ..common.workspace import cached, code_fingerprint, fingerprint
+from ..composing.cases import Case, read_cases
+from ..composing.compositor import model_folder
+from ..core.errors import InputError, MissingDataError
+from ..core.settings import Stage
+from ..core.store import Store
+from ..core.workspace import cached, code_fingerprint, fingerprint
+from ..files.pictures import Picture, content_keys
 from ..mining.corpus import by_hash, held_out_images
 from ..stitch.adaptor import ContentAdaptor
-from ..stitch.cases import Case, read_cases
-from ..stitch.compositor import model_folder
 from ..stitch.pipeline import StitchPipeline, read_pipeline, write_pipeline
 from ..stitch.sd import locate_sd, sd_parts, sd_prompts
 from ..stitch.small import small_scheduler, small_unet
@@ -45,7 +45,7 @@ from ..stitch.tokens import Tokens
 from .steps import Study, training
 
 # %% ../../nbs/lib/study/stitching.ipynb #c7cc2f74
-_CODE = ["common.loop", *(f"stitch.{name}" for name in ("stages", "pairs", "subjects", "cutouts"))]
+_CODE = ["core.loop", *(f"stitch.{name}" for name in ("stages", "pairs", "subjects", "cutouts"))]
 _GENERATORS = [f"stitch.{name}" for name in ("small", "sd", "generator", "adaptor", "tokens")]
 _HELD_OUT = 512
 

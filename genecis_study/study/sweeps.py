@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['UNCHANGED', 'FINE_TUNED', 'COMPOSED', 'SHORT_FROZEN', 'SHORT_TUNED', 'record_sweeps']
 
-# %% ../../nbs/lib/study/sweeps.ipynb #30f38c06
+# %% ../../nbs/lib/study/sweeps.ipynb #4822d561
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from ..common.errors import MissingDataError, note
-from ..common.settings import Recipe, Schedule
-from ..common.store import contents
-from ..common.workspace import code_fingerprint, fingerprint
+from ..core.contents import contents
+
+from ..core.errors import MissingDataError, note
+from ..core.settings import Recipe, Schedule
+from ..core.workspace import code_fingerprint, fingerprint
 from ..retrieval.examples import Examples
 from ..retrieval.methods import combiner_method
 from .composed import composed_folder, with_composed

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_records', 'title', 'hits', 'recalls', 'recall_cells', 'table', 'save_table']
 
-# %% ../../nbs/lib/study/tables.ipynb #1592db06
+# %% ../../nbs/lib/study/tables.ipynb #e6a55536
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from ..core.arrays import Array
 
-from ..common.errors import InputError
-from ..common.records import Record, read_record
-from ..common.settings import Settings
-from ..common.store import Array
-from ..common.workspace import writing
+from ..core.errors import InputError
+from ..core.records import Record, read_record
+from ..core.settings import Settings
+from ..core.workspace import writing
 from ..retrieval.methods import LABELS
 from ..retrieval.recall import mean_over_tasks, recall
 

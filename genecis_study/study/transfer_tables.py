@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['values', 'transfer_cells', 'transfer_table', 'write_submissions']
 
-# %% ../../nbs/lib/study/transfer_tables.ipynb #4320a896
+# %% ../../nbs/lib/study/transfer_tables.ipynb #24873a07
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from ..core.arrays import Array
 
-from ..common.records import Record
-from ..common.settings import Settings
-from ..common.store import Array
-from ..common.workspace import writing
+from ..core.records import Record
+from ..core.settings import Settings
+from ..core.workspace import writing
 from ..retrieval.methods import LABELS
 from ..retrieval.recall import mean_over_tasks
 from ..retrieval.transfer import submissions
