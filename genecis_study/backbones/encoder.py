@@ -15,10 +15,10 @@ from threading import Lock
 from typing import Any
 
 import torch
-from ..core.devices import best_device, choose_precision
 from torch import Tensor
 
 from .vit import is_plain_vit, use_int8
+from ..core.devices import best_device, choose_precision
 from ..core.errors import InputError, UnsupportedModelError, downloading
 from ..core.store import Store
 from ..core.workspace import fingerprint

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from ..core.arrays import Array
-from ..core.devices import on_device
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from .encoder import Encoder, embed_tokens
 from .vit import embed_pixels
+from ..core.arrays import Array
 from ..core.cluster import spread
+from ..core.devices import on_device
 from ..core.errors import InputError
 from ..core.settings import DEFAULT_MODEL
 from ..core.store import Store

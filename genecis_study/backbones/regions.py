@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from ..core.arrays import Array
-from ..core.devices import on_device
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from .encoder import Encoder
 from .features import Features, View
+from ..core.arrays import Array
+from ..core.devices import on_device
 from ..core.errors import UnsupportedModelError
 
 # %% ../../nbs/lib/backbones/regions.ipynb #7ebea868

@@ -7,9 +7,10 @@ __all__ = ['REACH', 'ground_line', 'render_shadow']
 
 # %% ../../nbs/lib/composing/shadows.ipynb #cc1406ec
 import numpy as np
-from ..core.arrays import Array
 from PIL import Image
 from scipy.ndimage import gaussian_filter, map_coordinates
+
+from ..core.arrays import Array
 
 # %% ../../nbs/lib/composing/shadows.ipynb #5e3940cf
 _SIDE, _STEEPEST = 160, 0.45

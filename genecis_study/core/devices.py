@@ -9,9 +9,9 @@ __all__ = ['best_device', 'has_fast_bf16', 'choose_precision', 'on_device']
 import os
 
 import torch
-from .checkout import checkout_settings
 from torch import Tensor
 
+from .checkout import checkout_settings
 from .errors import InputError
 
 # %% ../../nbs/lib/core/devices.ipynb #cbf5fc0a

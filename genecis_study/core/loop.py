@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
-from .devices import best_device
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .devices import best_device
 from .errors import InputError, note
 from .workspace import writing
 

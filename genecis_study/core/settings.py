@@ -13,7 +13,6 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from .checkout import project_dir
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -25,6 +24,7 @@ from pydantic import (
     ValidationError,
 )
 
+from .checkout import project_dir
 from .errors import InputError
 from .workspace import fingerprint
 

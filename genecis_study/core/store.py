@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from .arrays import Array
 from numpy.typing import DTypeLike
 
+from .arrays import Array
 from .errors import InputError
 from .workspace import cache_dir
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
-from ..core.arrays import Array
 from PIL import Image, ImageFilter, ImageOps
 
+from ..core.arrays import Array
 from ..core.errors import InputError
 from .plots import RED, Tile
 from ..files.pictures import on_white

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import requests
 from filelock import FileLock
-from ..core.checkout import project_dir
 from tqdm import tqdm
 
+from ..core.checkout import project_dir
 from ..core.errors import InputError
 from ..core.workspace import file_hash, writing
 

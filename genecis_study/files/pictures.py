@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ..core.contents import FileBytes, digests
 from PIL import Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
+from ..core.contents import FileBytes, digests
 from ..core.errors import InputError
 from ..core.store import Store
 

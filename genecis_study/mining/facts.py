@@ -14,6 +14,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+
 from ..core.arrays import Array
 
 # %% ../../nbs/lib/mining/facts.ipynb #5b1e0a72

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from ..core.arrays import Array
 
+from ..core.arrays import Array
 from ..core.errors import InputError, note
 from ..core.workspace import writing
 from .concreteness import concreteness

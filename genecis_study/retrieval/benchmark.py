@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
-from ..core.arrays import Array
 from PIL import Image
 
+from ..core.arrays import Array
 from ..core.errors import InputError, listed
 from ..core.store import Store
 from ..core.workspace import fingerprint

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ..core.checkout import project_dir
 
 from ..backbones.features import Features
+from ..core.checkout import project_dir
 from ..core.errors import InputError, note
 from ..core.settings import DEFAULT_MODEL
 from ..files.photos import Photos

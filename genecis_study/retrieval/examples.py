@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from ..core.arrays import Array, unit
 from scipy.sparse import csr_array
 
+from ..core.arrays import Array, unit
 from ..files.pictures import Picture
 
 # %% ../../nbs/lib/retrieval/examples.ipynb #c62f5d91

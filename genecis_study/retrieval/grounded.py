@@ -13,12 +13,12 @@ from typing import get_args
 
 import numpy as np
 import torch
-from ..core.arrays import Array
 from torch import Tensor
 from torch.nn import functional
 
 from ..backbones.features import Features
 from ..backbones.regions import REGIONS
+from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.settings import DEFAULT_MODEL
 from ..files.pictures import Picture

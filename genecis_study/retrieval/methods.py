@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ..core.arrays import Array, unit
-from ..core.devices import best_device
 
 from ..backbones.features import Features
+from ..core.arrays import Array, unit
+from ..core.devices import best_device
 from ..core.errors import InputError
 from ..files.pictures import Picture
 from .benchmark import Query

@@ -9,8 +9,8 @@ __all__ = ['check_scores', 'target_rank', 'recall', 'mean_over_tasks']
 from collections.abc import Sequence
 
 import numpy as np
-from ..core.arrays import Array
 
+from ..core.arrays import Array
 from ..core.errors import InputError
 
 # %% ../../nbs/05_evaluate.ipynb #88de3ce7

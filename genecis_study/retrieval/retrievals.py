@@ -9,9 +9,9 @@ __all__ = ['retrieval_row', 'retrieval_examples']
 from collections.abc import Sequence
 
 import numpy as np
-from ..core.arrays import Array
 from matplotlib.figure import Figure
 
+from ..core.arrays import Array
 from ..display.plots import GREEN, RED, Tile, picture_grid
 from .benchmark import Benchmark, Method
 

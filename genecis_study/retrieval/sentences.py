@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from ..core.arrays import Array
 from torch import Tensor
 
+from ..core.arrays import Array
 from ..core.errors import InputError, note
 from ..files.pictures import Picture
 from .benchmark import Query

@@ -12,12 +12,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from ..core.arrays import Array
-from ..core.devices import on_device
 from torch import Tensor, nn
 
 from ..backbones.encoder import Encoder, embed_tokens
 from ..backbones.features import Features
+from ..core.arrays import Array
+from ..core.devices import on_device
 from ..core.errors import InputError
 from ..core.loop import Loop
 from ..core.settings import Recipe

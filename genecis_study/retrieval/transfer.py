@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from ..core.arrays import Array
 
+from ..core.arrays import Array
 from .benchmark import Method, Query
 from .collections import Collection, Question
 from .recall import check_scores

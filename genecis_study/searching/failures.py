@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
-from ..core.arrays import Array
 from IPython.display import display
 
+from ..core.arrays import Array
 from ..display.cards import card, shelf, show, working
 from ..retrieval.benchmark import Benchmark, Method
 from ..retrieval.retrievals import retrieval_row

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from ..core.arrays import Array
 from torch import Tensor
 
 from ..backbones.regions import REGIONS, read_regions
+from ..core.arrays import Array
 from ..core.errors import InputError, note
 from ..files.pictures import SUFFIXES, Picture, find_files, open_picture
 from ..retrieval.conditions import read_condition

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from ..backbones.features import Features
 from ..core.arrays import unit
 from ..core.contents import contents
 from ..core.devices import best_device
-
-from ..backbones.features import Features
 from ..core.errors import InputError
 from ..core.store import Store
 from ..core.workspace import fingerprint

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from ..core.arrays import Array, unit
 from PIL import Image, ImageOps
 
 from ..backbones.features import CENTRE, Features, View
+from ..core.arrays import Array, unit
 from ..core.workspace import cache_dir
 from ..files.pictures import Picture
 

@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ..core.arrays import Array
-from ..core.devices import best_device
 from PIL import Image
 from torch import Tensor, nn
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
@@ -22,6 +20,8 @@ from torchmetrics.image import FrechetInceptionDistance, LearnedPerceptualImageP
 from torchvision.models import AlexNet_Weights
 
 from ..backbones.features import Features
+from ..core.arrays import Array
+from ..core.devices import best_device
 from ..core.errors import downloading
 from ..files.pictures import Picture, open_picture
 from .generator import as_tensor

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from ..core.arrays import Array
 from PIL import Image, ImageEnhance, ImageOps
 
+from ..core.arrays import Array
 from .cutouts import Corners, extent, trim
 
 # %% ../../nbs/10_stitch_pairs.ipynb #79098f2e

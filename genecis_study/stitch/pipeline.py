@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiffusionPipeline, UNet2DConditionModel
-from ..core.devices import best_device
 from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..core.devices import best_device
 from ..core.errors import InputError
 from ..files.tables import parse_json, read_text
 from .adaptor import ContentAdaptor

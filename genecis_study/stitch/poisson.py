@@ -7,12 +7,12 @@ __all__ = ['membrane', 'blended', 'without_object']
 
 # %% ../../nbs/lib/stitch/poisson.ipynb #d1b8fd80
 import numpy as np
-from ..core.arrays import Array
 from PIL import Image
 from scipy import sparse
 from scipy.ndimage import binary_dilation, binary_erosion
 from scipy.sparse.linalg import splu
 
+from ..core.arrays import Array
 from .cutouts import Corners
 
 # %% ../../nbs/lib/stitch/poisson.ipynb #76857ecd

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from ..core.arrays import Array
 from PIL import Image
 from tqdm import tqdm
 
 from ..composing.compositor import Compositor
 from ..composing.edits import Edit
+from ..core.arrays import Array
 from .cutouts import extent, trim
 from .pairs import Distortion, Pair, recolour, turned
 from .subjects import Subject, open_subject

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
-from ..core.devices import best_device
 from huggingface_hub import snapshot_download
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from ..core.devices import best_device
 from ..core.errors import InputError, downloading
 from .cutouts import Corners
 from .generator import Generator

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import timm
 import torch
-from ..core.devices import has_fast_bf16
 from PIL import ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..core.devices import has_fast_bf16
 from ..core.errors import InputError, downloading
 from ..core.loop import Loop
 from ..core.settings import Schedule

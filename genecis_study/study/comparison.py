@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from ..core.contents import contents
 from matplotlib.figure import Figure
 from PIL import Image
 from tqdm import tqdm
@@ -20,6 +19,7 @@ from tqdm import tqdm
 from ..composing.cases import Case, read_cases
 from ..composing.compositor import Compositor
 from ..composing.files import open_colour
+from ..core.contents import contents
 from ..core.errors import InputError, listed
 from ..core.store import Store
 from ..core.workspace import cached, code_fingerprint, fingerprint

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from ..core.arrays import unit
-from ..core.contents import contents
 from PIL import ImageOps
 from tqdm import tqdm
 
 from ..composing.compositor import Compositor, model_folder
 from ..composing.edits import Edit
+from ..core.arrays import unit
+from ..core.contents import contents
 from ..core.errors import MissingDataError
 from ..core.settings import Recipe
 from ..core.workspace import cached, code_fingerprint, fingerprint

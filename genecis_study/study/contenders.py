@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..core.contents import contents
-
 from ..core.errors import InputError, UnsupportedModelError, note
 from ..core.settings import PRESETS, Recipe
 from ..core.workspace import code_fingerprint, fingerprint

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from ..core.contents import contents
 
+from ..core.contents import contents
 from ..core.records import Record, read_record
 from ..core.settings import PRESETS, Recipe
 from ..core.workspace import cache_dir, code_fingerprint, fingerprint, writing

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from ..core.devices import best_device
 
+from ..core.devices import best_device
 from ..core.errors import InputError
 from ..core.settings import make_settings
 from .experiments import recipes_of

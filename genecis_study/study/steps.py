@@ -17,9 +17,9 @@ from typing import Any, Self
 
 import pandas as pd
 import torch
-from ..core.contents import contents
 
 from ..backbones.features import Features
+from ..core.contents import contents
 from ..core.errors import InputError, listed, note
 from ..core.settings import Recipe, Settings, notebook_settings
 from ..core.workspace import cache_dir, cache_path, cached, code_fingerprint, fingerprint, is_intact

@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.contents import contents
 from PIL import Image
 
 from ..composing.cases import Case
 from ..composing.compositor import Compositor
 from ..composing.edits import Edit, fit
 from ..composing.files import open_colour, open_cutout
+from ..core.contents import contents
 from ..core.records import Record
 from ..core.store import Store
 from ..core.workspace import code_fingerprint, fingerprint

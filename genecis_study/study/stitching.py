@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
-from ..core.devices import best_device
 from PIL import Image
 
 from ..composing.cases import Case, read_cases
 from ..composing.compositor import model_folder
+from ..core.devices import best_device
 from ..core.errors import InputError, MissingDataError
 from ..core.settings import Stage
 from ..core.store import Store

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 from ..core.contents import contents
-
 from ..core.errors import MissingDataError, note
 from ..core.settings import Recipe, Schedule
 from ..core.workspace import code_fingerprint, fingerprint

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from ..core.arrays import Array
 
+from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.records import Record, read_record
 from ..core.settings import Settings

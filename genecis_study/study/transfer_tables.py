@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from ..core.arrays import Array
 
+from ..core.arrays import Array
 from ..core.records import Record
 from ..core.settings import Settings
 from ..core.workspace import writing
