@@ -15,31 +15,51 @@ from scipy.sparse.linalg import splu
 from ..core.arrays import Array
 from .cutouts import Corners
 
-# %% ../../nbs/lib/stitch/poisson.ipynb #76857ecd
-def membrane(values: Array, unknown: Array) -> Array:
-    """`values` (height, width, channels), with those where `unknown` is true filled in smoothly from the rest."""
-    flat, hole = values.reshape(unknown.size, -1).astype(float), unknown.ravel()
-    if hole.all():
-        return np.full(values.shape, 128.0)
-    down, across = (sparse.diags([-1.0, 1.0], [0, 1], (side - 1, side)) for side in unknown.shape)
-    laplacian = sparse.kronsum(across.T @ across, down.T @ down, "csr")[hole]
-    if hole.any():
-        flat[hole] = splu(laplacian[:, hole].tocsc(), "MMD_AT_PLUS_A").solve(-laplacian[:, ~hole] @ flat[~hole])
-    return flat.reshape(values.shape)
+# %% ../../nbs/lib/stitch/poisson.ipynb #e48e532c
+_MID_GREY = 128.0
 
-# %% ../../nbs/lib/stitch/poisson.ipynb #8532e8f7
-def _picture(values: Array) -> Image.Image:
+
+def _line_laplacian(length: int) -> sparse.csr_matrix:
+    differences = sparse.diags([-1.0, 1.0], [0, 1], (length - 1, length))
+    return differences.T @ differences
+
+
+def membrane(values: Array, unknown: Array) -> Array:
+    """Fill `values` (height, width, channels) smoothly where `unknown` (height, width) is true, from the rest."""
+    if unknown.all():
+        return np.full(values.shape, _MID_GREY)
+    if not unknown.any():
+        return values.astype(float)
+    height, width = unknown.shape
+    hole = unknown.ravel()
+    pixels = values.reshape(height * width, -1).astype(float)
+    equations = sparse.kronsum(_line_laplacian(width), _line_laplacian(height), "csr")[hole]  # (unknown, all pixels)
+    solver = splu(equations[:, hole].tocsc(), "MMD_AT_PLUS_A")  # the ordering that suits a symmetric matrix
+    pixels[hole] = solver.solve(-equations[:, ~hole] @ pixels[~hole])
+    return pixels.reshape(values.shape)
+
+# %% ../../nbs/lib/stitch/poisson.ipynb #0ee7fe93
+_HALF_OPAQUE = 127
+_FRINGE = 2  # pixels round a mask that may still show the object
+
+
+def _as_image(values: Array) -> Image.Image:
     return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
 
 
 def blended(background: Image.Image, cutout: Image.Image, place: Corners) -> Image.Image:
-    """`cutout` at the size of `place`, with the colours that make it meet `background` there."""
-    source = np.asarray(cutout.resize((place[2] - place[0], place[3] - place[1]), Image.Resampling.BICUBIC), float)
-    offset = membrane(np.asarray(background.crop(place), float) - source[..., :3], binary_erosion(source[..., 3] > 127))
-    return _picture(np.dstack([source[..., :3] + offset, source[..., 3]]))
+    """Scale `cutout` to `place`, and shift its colours so that its outline meets `background` there."""
+    left, top, right, bottom = place
+    scaled = np.asarray(cutout.resize((right - left, bottom - top), Image.Resampling.BICUBIC), float)
+    colours = scaled[..., :3]
+    alpha = scaled[..., 3]
+    mismatch = np.asarray(background.crop(place), float) - colours
+    shift = membrane(mismatch, unknown=binary_erosion(alpha > _HALF_OPAQUE))
+    return _as_image(np.dstack([colours + shift, alpha]))
 
 
 def without_object(photo: Image.Image) -> Image.Image:
-    """The RGBA `photo` with a smooth patch where its object was, so that no method can profit from the original."""
+    """Put a smooth patch where the object of the RGBA `photo` is, so that no method can profit from the original."""
     pixels = np.asarray(photo)
-    return _picture(membrane(pixels[..., :3], binary_dilation(pixels[..., 3] > 0, iterations=2)))
+    hole = binary_dilation(pixels[..., 3] > 0, iterations=_FRINGE)
+    return _as_image(membrane(pixels[..., :3], hole))

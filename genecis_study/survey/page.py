@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['survey']
 
-# %% ../../nbs/lib/survey/page.ipynb #52e4ed7d
+# %% ../../nbs/lib/survey/page.ipynb #b0367e7d
 import asyncio
 import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from http import HTTPStatus
 from pathlib import Path
 from threading import Event
-from typing import Any
 from urllib.parse import urlencode
 
 from jinja2 import Template
@@ -20,9 +21,9 @@ from tornado import httpserver, netutil, web
 
 from ..core.errors import InputError, note
 from ..files.pictures import Picture, open_picture
-from .trials import QUESTIONS, Trial, Votes, rater_name, read_trials
+from .trials import QUESTIONS, SIDES, Trial, Votes, rater_name, read_trials
 
-# %% ../../nbs/lib/survey/page.ipynb #d31b52d1
+# %% ../../nbs/lib/survey/page.ipynb #4b133332
 _PAGE = Template(
     """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Which picture?</title>
@@ -44,9 +45,9 @@ _PAGE = Template(
 {% if trial.question == "identity" %}
 <img class="object" alt="The object" src="picture?{{ address }}&amp;side=object">
 {% endif %}
-<h1>{{ question }}</h1>
+<h1>{{ questions[trial.question] }}</h1>
 <form method="post" action="?{{ address }}" class="sides">{{ guard | safe }}
-{% for side in "AB" %}
+{% for side in sides %}
 <button name="side" value="{{ side }}">
 <img alt="" src="picture?{{ address }}&amp;side={{ side }}">Picture {{ side }}</button>
 {% endfor %}
@@ -55,71 +56,100 @@ _PAGE = Template(
     autoescape=True,
 )
 
+# %% ../../nbs/lib/survey/page.ipynb #cb81c89c
+_LARGEST_SIDE = 1024  # pixels; the page never shows a picture larger
+
 
 class _Handler(web.RequestHandler):
-    def initialize(self, votes: Votes, tickets: Any) -> None:
-        self.votes, self.rater = votes, rater_name(self.get_query_argument("rater", ""))
-        self.tickets: dict[str, Trial] = tickets(self.rater) if self.rater else {}
+    def initialize(self, votes: Votes, trials_of: Callable[[str], dict[str, Trial]]) -> None:
+        self.votes = votes
+        self.rater = rater_name(self.get_query_argument("rater", ""))
+        self.trials = trials_of(self.rater) if self.rater else {}  # by ticket, in this rater's order
 
     def ticket(self) -> str:
-        if (ticket := self.get_query_argument("ticket")) not in self.tickets:
-            raise web.HTTPError(404)
+        """The ticket of this request, which must be one of the rater's own."""
+        ticket = self.get_query_argument("ticket")
+        if ticket not in self.trials:
+            raise web.HTTPError(HTTPStatus.NOT_FOUND)
         return ticket
 
 
 class _Page(_Handler):
     def get(self) -> None:
+        """Show the rater's first unanswered trial."""
         answered = self.votes.answered(self.rater)
-        waiting = [ticket for ticket, trial in self.tickets.items() if trial[:4] not in answered]
-        trial = self.tickets[waiting[0]] if waiting else None
+        waiting = [ticket for ticket, trial in self.trials.items() if trial.key not in answered]
+        ticket = waiting[0] if waiting else ""
+        page = _PAGE.render(
+            rater=self.rater,
+            done=len(self.trials) - len(waiting),
+            total=len(self.trials),
+            trial=self.trials.get(ticket),
+            questions=QUESTIONS,
+            sides=SIDES,
+            address=urlencode({"rater": self.rater, "ticket": ticket}),
+            guard=self.xsrf_form_html(),
+        )
         self.set_header("Cache-Control", "no-store")
-        counts = {"done": len(self.tickets) - len(waiting), "total": len(self.tickets)}
-        address, question = (
-            urlencode({"rater": self.rater, "ticket": "".join(waiting[:1])}),
-            trial and QUESTIONS[trial.question],
-        )
-        self.write(
-            _PAGE.render(
-                counts, rater=self.rater, trial=trial, question=question, address=address, guard=self.xsrf_form_html()
-            )
-        )
+        self.write(page)
 
     def post(self) -> None:
-        if (side := self.get_body_argument("side")) not in ("A", "B"):
-            raise web.HTTPError(400)
-        self.votes.cast(self.rater, self.tickets[self.ticket()], side)
-        self.redirect(f"?{urlencode({'rater': self.rater})}", status=303)
+        """Store a vote, and go on to the next trial."""
+        side = self.get_body_argument("side")
+        if side not in SIDES:
+            raise web.HTTPError(HTTPStatus.BAD_REQUEST)
+        self.votes.cast(self.rater, self.trials[self.ticket()], side)
+        self.redirect(f"?{urlencode({'rater': self.rater})}", status=HTTPStatus.SEE_OTHER)
 
 
 class _Picture(_Handler):
     def get(self) -> None:
-        trial, side, data = self.tickets[self.ticket()], self.get_query_argument("side"), io.BytesIO()
-        path = (
-            trial.object
-            if side == "object"
-            else trial.ours
-            if side == self.votes.our_side(self.ticket())
-            else trial.theirs
-        )
-        picture = open_picture(Picture(path), at_least=1024)
-        picture.thumbnail((1024, 1024))
-        picture.save(data, "png", compress_level=1, icc_profile=None)
+        """Send the picture on one side of a trial, or its object."""
+        ticket = self.ticket()
+        trial = self.trials[ticket]
+        side = self.get_query_argument("side")
+        if side == "object":
+            path = trial.object
+        elif side == self.votes.our_side(ticket):
+            path = trial.ours
+        else:
+            path = trial.theirs
+        picture = open_picture(Picture(path), at_least=_LARGEST_SIDE)
+        picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+        encoded = io.BytesIO()
+        picture.save(encoded, "png", compress_level=1, icc_profile=None)
         self.set_header("Content-Type", "image/png")
-        self.write(data.getvalue())
+        self.write(encoded.getvalue())
 
-# %% ../../nbs/lib/survey/page.ipynb #288b530f
+# %% ../../nbs/lib/survey/page.ipynb #1774ac2c
+_OWN_NAMES = r"(?:localhost|127\.0\.0\.1|\[::1\])"  # as a browser gives them in its Host header
+_LARGEST_REQUEST = 2**16  # bytes; a vote takes about a hundred
+
+
+def _application(trials: list[Trial], votes: Votes, host: str) -> web.Application:
+    @lru_cache(maxsize=256)
+    def trials_of(rater: str) -> dict[str, Trial]:
+        """Tickets are hashes, so sorting by them shuffles the trials in a way of the rater's own."""
+        return dict(sorted((votes.ticket(rater, trial), trial) for trial in trials))
+
+    shared = {"votes": votes, "trials_of": trials_of}
+    is_local = host in ("localhost", "127.0.0.1", "::1")
+    application = web.Application(xsrf_cookies=True)
+    application.add_handlers(_OWN_NAMES if is_local else ".*", [("/", _Page, shared), ("/picture", _Picture, shared)])
+    return application
+
+
 async def _serve(folder: Path, host: str, port: int, stop: Event) -> None:
-    trials, votes = read_trials(folder), Votes(folder)
-    tickets = lru_cache(256)(lambda rater: dict(sorted((votes.ticket(rater, trial), trial) for trial in trials)))
-    application, given = web.Application(xsrf_cookies=True), {"votes": votes, "tickets": tickets}
-    names = r"localhost|127\.0\.0\.1|\[::1\]" if host in ("localhost", "127.0.0.1", "::1") else ".*"
-    application.add_handlers(f"(?:{names})", [("/", _Page, given), ("/picture", _Picture, given)])
+    trials = read_trials(folder)
+    application = _application(trials, Votes(folder), host)
     try:
         sockets = netutil.bind_sockets(port, host)
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on {host}:{port}: {error}. Choose another with --port.") from None
-    (server := httpserver.HTTPServer(application, max_body_size=2**16)).add_sockets(sockets)
-    note(f"Raters open http://{host}:{sockets[0].getsockname()[1]}/ ({len(trials):,} trials). Ctrl-C stops.")
+    server = httpserver.HTTPServer(application, max_body_size=_LARGEST_REQUEST)
+    server.add_sockets(sockets)
+    bound_port = sockets[0].getsockname()[1]
+    note(f"Raters open http://{host}:{bound_port}/ ({len(trials):,} trials). Ctrl-C stops.")
     await asyncio.to_thread(stop.wait)
     server.stop()
 
