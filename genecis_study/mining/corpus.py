@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['in_chunks', 'caption_chunks', 'read_captions', 'Corpus', 'read_corpus', 'by_hash', 'held_out_images']
 
-# %% ../../nbs/lib/mining/corpus.ipynb #1ec0520d
+# %% ../../nbs/lib/mining/corpus.ipynb #6ea7df0d
 import hashlib
 import pickle
 import tempfile
@@ -21,8 +21,8 @@ from ..files.photos import Photos
 from ..files.pictures import Picture, find_files
 from ..files.tables import read_text
 from .captions import CHUNK, table_chunks
-from .parser import MAX_CAPTION_CHARS
 from .shards import read_shards
+from .workers import MAX_CAPTION_CHARS
 
 # %% ../../nbs/lib/mining/corpus.ipynb #8681d8f5
 _TABLES = frozenset({".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt", ".token"})

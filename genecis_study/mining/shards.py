@@ -5,62 +5,85 @@
 # %% auto #0
 __all__ = ['read_shards']
 
-# %% ../../nbs/lib/mining/shards.ipynb #a5a7e78f
+# %% ../../nbs/lib/mining/shards.ipynb #12e10608
 import json
 import tarfile
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from tqdm import tqdm
 
 from ..core.errors import InputError, note
-from ..core.workspace import cached, code_fingerprint, fingerprint
+from ..core.steps import step
 from ..files.pictures import SUFFIXES
 
-# %% ../../nbs/lib/mining/shards.ipynb #e3a2caee
-def _index(shard: Path) -> dict[str, Any]:
-    samples: dict[str, dict[str, Any]] = defaultdict(dict)
-    counts: Counter[str] = Counter()
-    size = shard.stat().st_size
+# %% ../../nbs/lib/mining/shards.ipynb #4709ce6a
+type _Sample = dict[str, Any]  # a caption, and its photo's offset and length
+
+_MAX_CAPTION_BYTES = 2**20  # far more than the parser accepts, so a caption that is cut here is refused there
+
+
+def _read_samples(shard: Path) -> tuple[dict[str, _Sample], bool]:
+    """Read the samples of `shard` by their names, and say whether it is damaged."""
+    samples: dict[str, _Sample] = defaultdict(dict)
+    shard_size = shard.stat().st_size
     try:
         with tarfile.open(shard, "r:") as members, shard.open("rb") as file:
             for member in members:
-                folder, slash, name = member.name.removeprefix("./").rpartition("/")
-                key, _, suffix = name.partition(".")
-                if not member.isfile() or not key or member.offset_data + member.size > size:
+                folder, slash, file_name = member.name.removeprefix("./").rpartition("/")
+                stem, _, suffix = file_name.partition(".")
+                is_cut_short = member.offset_data + member.size > shard_size
+                if not member.isfile() or not stem or is_cut_short:
                     continue
+                name = folder + slash + stem
                 if f".{suffix.lower()}" in SUFFIXES:
-                    samples[folder + slash + key] |= {"offset": member.offset_data, "length": member.size}
+                    samples[name] |= {"offset": member.offset_data, "length": member.size}
                 elif suffix.lower() == "txt":
                     file.seek(member.offset_data)
-                    text = file.read(min(member.size, 2**20)).decode("utf-8-sig", errors="replace")
-                    samples[folder + slash + key]["caption"] = text.strip()
+                    text = file.read(min(member.size, _MAX_CAPTION_BYTES))
+                    samples[name]["caption"] = text.decode("utf-8-sig", errors="replace").strip()
     except tarfile.TarError:
-        counts["shards damaged or cut short"] += size > 0
-    counts["empty shards"] += not samples and not counts.total()
-    counts["samples without text"] = sum("caption" not in sample for sample in samples.values())
-    counts["samples without a photo"] = sum("offset" not in sample for sample in samples.values())
-    return {"counts": counts, "rows": [{"image": key} | sample for key, sample in samples.items() if len(sample) == 3]}
+        return samples, shard_size > 0  # a file of no bytes counts as empty
+    return samples, False
+
+# %% ../../nbs/lib/mining/shards.ipynb #1d28fbbf
+class _ShardVersion(NamedTuple):
+    path: str
+    size: int
+    changed: int
+
+
+@step("shards.json")
+def _shard_index(out: Path, shard: _ShardVersion) -> None:
+    samples, is_damaged = _read_samples(Path(shard.path))
+    problems = {
+        "shards damaged or cut short": int(is_damaged),
+        "empty shards": int(not samples and not is_damaged),
+        "samples without text": sum("caption" not in sample for sample in samples.values()),
+        "samples without a photo": sum("offset" not in sample for sample in samples.values()),
+    }
+    rows = [{"image": name} | sample for name, sample in samples.items() if "caption" in sample and "offset" in sample]
+    out.write_text(json.dumps({"problems": problems, "rows": rows}))
 
 
 def read_shards(shards: list[Path]) -> pd.DataFrame:
-    """The `image`, `caption`, `shard`, `offset` and `length` of each complete sample."""
-    frames, counts = [], Counter[str]()
+    """Make a table of the `image`, `caption`, `shard`, `offset` and `length` of each complete sample."""
+    tables = []
+    problems: Counter[str] = Counter()
     for shard in tqdm(shards, desc="Indexing shards", unit="shard", delay=1):
         stat = shard.stat()
-        key = fingerprint(shard.absolute(), stat.st_size, stat.st_ctime_ns, code_fingerprint("mining.shards"))
-        path = cached("shards.json", key, lambda file, shard=shard: file.write_text(json.dumps(_index(shard))))  # type: ignore[misc]
-        index = json.loads(path.read_text())
-        counts.update(index["counts"])
+        version = _ShardVersion(str(shard.absolute()), stat.st_size, stat.st_ctime_ns)
+        index = json.loads(_shard_index(version).read_text())
+        problems.update(index["problems"])
         if index["rows"]:
-            frames.append(pd.DataFrame(index["rows"]).assign(shard=str(shard.absolute())))
-    problems = "".join(f"; {what}: {count:,}" for what, count in counts.items() if count)
-    if not frames:
-        raise InputError(f"No shard in {shards[0].parent} holds a photo with its .txt caption{problems}.")
-    table = pd.concat(frames, ignore_index=True)
-    note(f"Read {len(table):,} samples from {len(shards):,} shards{problems}.")
+            tables.append(pd.DataFrame(index["rows"]).assign(shard=version.path))
+    remarks = "".join(f"; {problem}: {count:,}" for problem, count in problems.items() if count)
+    if not tables:
+        raise InputError(f"No shard in {shards[0].parent} holds a photo with its .txt caption{remarks}.")
+    table = pd.concat(tables, ignore_index=True)
+    note(f"Read {len(table):,} samples from {len(shards):,} shards{remarks}.")
     repeated = table["image"].duplicated(keep=False)  # separate downloads number their samples alike
     table.loc[repeated, "image"] = table["shard"][repeated] + "/" + table["image"][repeated]
     return table
