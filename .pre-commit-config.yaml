@@ -7,9 +7,9 @@ repos:
         entry: make export
         language: system
         pass_filenames: false
-        files: ^(nbs|genecis_study|tests|benchmarks)/
+        files: ^(nbs|genecis_study|tests|benchmarks|scripts)/
       - id: ruff
         name: ruff
         entry: .venv/bin/ruff check
         language: system
-        files: ^(nbs|tests|benchmarks)/.*\.(py|ipynb)$
+        files: ^(nbs|tests|benchmarks|scripts)/.*\.(py|ipynb)$

@@ -3,8 +3,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
+  - python>=3.14,<3.15 # Ray has no build for 3.15
   - pip
-  - spacy-model-en_core_web_sm
+  # spaCy's model is not listed: with its dependencies, conda-forge solves it to an old version. `make setup` adds it.
   - pip:
       - -e .[dev]

@@ -9,27 +9,28 @@ __all__ = []
 from importlib import import_module
 from typing import Any
 
-# %% ../nbs/lib/api.ipynb #cf0dbcc4
+# %% ../nbs/lib/api.ipynb #c880704f
 _HOMES = {
     "InputError": "core.errors",
     "download": "files.downloads",
     "parse": "mining.graphs",
-    "mine": "mining.triplets",
+    "mine": "mining.triplet_files",
     "build": "mining.builder",
     "evaluate": "retrieval.evaluation",
     "search": "searching.index",
     "Index": "searching.index",
     "Explorer": "searching.explorer",
     "compose": "composing.files",
+    "cutout": "composing.cutting",
     "compose_batch": "composing.cases",
     "Compositor": "composing.compositor",
     "Editor": "composing.editor",
     "survey": "survey.page",
     "open_picture": "files.pictures",
-    "compare": "study.comparing",
-    "train": "study.launching",
-    "plan": "study.planning",
-    "run": "study.runner",
+    "compare": "retrieval.compare",
+    "train": "cli.launching",
+    "plan": "cli.planning",
+    "run": "cli.runner",
 }
 
 

@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
 os.environ["GENECIS_DEVICE"] = "cpu"  # test_devices.py has the GPUs
+os.environ["IN_TEST"] = "1"  # as nbdev sets it: settings.ini is ignored
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -110,7 +111,7 @@ def album(tmp_path):
 @pytest.fixture
 def cli(capsys):
     """Runs a command, and gives its status, stdout and stderr."""
-    from genecis_study.study.cli import main
+    from genecis_study.cli.main import main
 
     def run(*arguments):
         capsys.readouterr()

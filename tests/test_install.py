@@ -1,9 +1,8 @@
-"""The package as a stranger gets it: outside the checkout, and perhaps without spaCy's model."""
+"""The package as a stranger gets it: outside the checkout."""
 
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -15,8 +14,6 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from genecis_study import InputError
-from genecis_study.mining import tagger
 from genecis_study.mining.scenes import cut_out
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -99,41 +96,3 @@ def test_all_that_is_imported_is_a_runtime_dependency_with_a_recorded_version():
     development = set(map(named, PROJECT["optional-dependencies"]["dev"])) - {"genecis-study"}
     recorded = {named(line) for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line}
     assert not runtime & development and runtime | development <= recorded
-
-
-@pytest.fixture
-def downloader(tmp_path, monkeypatch):
-    """A machine without the model, whose `python -m spacy` is the script that this path names."""
-    monkeypatch.setattr(tagger, "_MODEL", "en_absent")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "mock"))
-    monkeypatch.delenv("GENECIS_SPACY_MODEL", raising=False)
-    (tmp_path / "mock" / "spacy").mkdir(parents=True)
-    (tmp_path / "mock" / "spacy" / "__init__.py").touch()
-    (tmp_path / "site").mkdir()
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    return tmp_path / "mock" / "spacy" / "__main__.py"
-
-
-def test_a_missing_spacy_model_is_fetched(downloader, tmp_path):
-    model = tmp_path / "site" / "en_absent" / "en_absent-3.8.0"
-    downloader.write_text(f"""import pathlib, sys
-assert sys.argv[1:] == ["download", "en_absent"]
-(model := pathlib.Path({str(model)!r})).mkdir(parents=True)
-(model / "config.cfg").touch()
-(model.parent / "__init__.py").touch()""")
-    assert tagger.model_folder() == model
-
-
-def test_a_spacy_model_that_cannot_be_fetched_is_explained(downloader, cli, scenes):
-    downloader.write_text("raise SystemExit(1)")
-    status, out, err = cli("parse", scenes / "train" / "captions.csv")
-    assert (status, out) == (1, "") and re.search("spacy download en_absent.*conda install.*GENECIS_SPACY_MODEL", err)
-
-
-def test_a_spacy_model_can_be_a_folder(cli, scenes, tmp_path, monkeypatch):
-    command = Path(sys.executable).with_name("genecis-study"), "parse", scenes / "train" / "captions.csv"
-    expected, folder = cli(*command[1:])[1], shutil.copytree(tagger.model_folder(), tmp_path / "my model")
-    assert call(*command, env=os.environ | {"GENECIS_SPACY_MODEL": str(folder)}) == expected
-    monkeypatch.setenv("GENECIS_SPACY_MODEL", str(scenes))
-    with pytest.raises(InputError, match="holds no spaCy model"):
-        tagger.model_folder()

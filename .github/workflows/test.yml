@@ -15,7 +15,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version # 3.14; the package needs at least that
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface

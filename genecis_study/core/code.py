@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['instructions', 'Uses', 'uses', 'is_own', 'library_version']
 
-# %% ../../nbs/lib/core/code.ipynb #04b5c04c
+# %% ../../nbs/lib/core/code.ipynb #a4f65e6c
 import dis
 import sys
 import sysconfig
@@ -14,7 +14,7 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 # %% ../../nbs/lib/core/code.ipynb #de3a290c
 type Instruction = tuple[str, object]  # an operation and its argument
@@ -53,12 +53,12 @@ def instructions(code: CodeType) -> list[Instruction]:
         listed.append(("HANDLER", tuple(position_of.get(offset) for offset in offsets)))
     return listed
 
-# %% ../../nbs/lib/core/code.ipynb #d288ebb5
+# %% ../../nbs/lib/core/code.ipynb #4a7d839a
 class Uses(NamedTuple):
     """What a piece of code takes from outside."""
 
     names: frozenset[tuple[str, ...]]  # each a global and the attributes that follow it
-    imports: frozenset[tuple[str, ...]]  # each a module and, if it was a `from` import, a name in it
+    imports: frozenset[tuple[str, str]]  # each a module and a name in it, which is empty after a plain `import`
     attributes: frozenset[str]  # every attribute that it reads, of whatever
 
 
@@ -66,10 +66,9 @@ class Uses(NamedTuple):
 def uses(code: CodeType) -> Uses:
     """Find the globals and imports of `code` and of the code inside it."""
     names: set[tuple[str, ...]] = set()
-    imports: set[tuple[str, ...]] = set()
+    imports: set[tuple[str, str]] = set()
     attributes: set[str] = set()
     chain: tuple[str, ...] = ()
-    module = ""
     listed = instructions(code)
     for position, (operation, argument) in enumerate(listed):
         if operation == "LOAD_ATTR":
@@ -81,11 +80,9 @@ def uses(code: CodeType) -> Uses:
             names.add(chain)
         chain = (str(argument),) if operation in ("LOAD_GLOBAL", "LOAD_NAME") else ()
         if operation == "IMPORT_NAME":
-            dots = listed[position - 2][1]  # of a relative import
-            module = "." * int(str(dots)) + str(argument)
-            imports.add((module,))
-        elif operation == "IMPORT_FROM":
-            imports.add((module, str(argument)))
+            dots = cast(int, listed[position - 2][1])  # of a relative import
+            taken = cast(tuple[str, ...] | None, listed[position - 1][1])  # the names after `from ... import`
+            imports |= {("." * dots + str(argument), name) for name in taken or [""]}
         elif isinstance(argument, CodeType):
             inner = uses(argument)
             names |= inner.names

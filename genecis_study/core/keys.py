@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['key_of']
 
-# %% ../../nbs/lib/core/keys.ipynb #fde25471
+# %% ../../nbs/lib/core/keys.ipynb #1febaf2e
 import copyreg
 import dataclasses
 import hashlib
@@ -13,6 +13,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -25,7 +26,7 @@ from .contents import FileBytes, digests, walk
 from .errors import InputError
 from .store import Store
 
-# %% ../../nbs/lib/core/keys.ipynb #d2c85b64
+# %% ../../nbs/lib/core/keys.ipynb #e7f9ca82
 # The cache itself decides where a result is kept, and never what it is.
 _CACHE_MODULES = {f"genecis_study.core.{name}" for name in ("code", "keys", "steps")}
 
@@ -46,17 +47,15 @@ def _resolve(value: Any, attributes: Iterable[str]) -> Any:
 def _imported(function: FunctionType) -> Iterator[object]:
     """Yield what `function` imports in its body. A library is only named, since importing it may take seconds."""
     used = uses(function.__code__)
-    for module, *name in sorted(used.imports):
+    for module, name in sorted(used.imports):
         module = resolve_name(module, function.__globals__.get("__package__"))
         if not is_own(module):
             yield library_version(module)
-        elif name:
-            value = getattr(__import__(module, fromlist=name), name[0])
-            if isinstance(value, ModuleType):
-                value = {
-                    attribute: vars(value)[attribute] for attribute in sorted(used.attributes & vars(value).keys())
-                }
-            yield value
+            continue
+        value = getattr(__import__(module, fromlist=[name]), name) if name else import_module(module)
+        if isinstance(value, ModuleType):
+            value = [getattr(value, attribute) for attribute in sorted(used.attributes & vars(value).keys())]
+        yield value
 
 
 def _function_parts(function: FunctionType) -> Iterator[object]:

@@ -24,14 +24,21 @@ from .devices import best_device
 from .errors import InputError, note
 from .workspace import writing
 
-# %% ../../nbs/lib/core/loop.ipynb #ced09b4d
+# %% ../../nbs/lib/core/loop.ipynb #65401bf3
+_LONGEST_INTERVAL = 1000  # steps between checkpoints, so that an interruption loses little
+
+
 class Loop(ABC):
     """AdamW on a cosine schedule. Each of `groups` has `params` and their `peak` learning rate."""
 
     rates: str  # the parameters to lower if training diverges
+    checkpoints = 16  # how many times the model is validated and its state saved
 
     def __init__(self, model: nn.Module, groups: list[dict[str, Any]], steps: int, seed: int, warm_up: int = 0) -> None:
-        self.model, self.steps, self.seed, self.warm_up = model, steps, seed, warm_up
+        self.model = model
+        self.steps = steps
+        self.seed = seed
+        self.warm_up = warm_up  # steps over which the learning rate rises to its peak
         # The models choose their own precision.
         self.accelerator = Accelerator(mixed_precision="no", cpu=best_device().type == "cpu")
         self.model.to(self.accelerator.device)
@@ -39,15 +46,15 @@ class Loop(ABC):
 
     @abstractmethod
     def losses(self, step: int) -> Iterator[Tensor]:
-        """This process's share of the step's loss, in as many parts as memory demands."""
+        """Yield this process's share of the step's loss, in as many parts as memory demands."""
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
-        """Scores on held-out data."""
+        """Score the model on held-out data."""
 
     @abstractmethod
     def merit(self, scores: dict[str, float]) -> float:
-        """The weights whose `scores` have the highest merit are kept."""
+        """Reduce `scores` to one number. The weights with the highest are kept."""
 
     def gradients(self, step: int) -> float:
         """Fill in the gradients of step number `step`, and return its loss."""
@@ -57,14 +64,16 @@ class Loop(ABC):
             self.accelerator.backward(loss)
             total += loss.detach()
         if self.accelerator.num_processes > 1:
-            parts = [total, *(one.grad for one in self.model.parameters() if one.grad is not None)]
-            for work in [torch.distributed.all_reduce(part, async_op=True) for part in parts]:
-                work.wait()
+            gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+            sums = [torch.distributed.all_reduce(tensor, async_op=True) for tensor in [total, *gradients]]
+            for pending in sums:
+                pending.wait()
         return total.item()
 
     def step(self, step: int) -> float:
         """Take step number `step`, and return its loss."""
-        if not math.isfinite(loss := self.gradients(step)):
+        loss = self.gradients(step)
+        if not math.isfinite(loss):
             raise InputError(f"Training diverged at step {step + 1}. Lower the parameter {self.rates}.")
         rise = min(1, (step + 1) / (self.warm_up + 1))
         for group in self.optimizer.param_groups:
@@ -76,37 +85,34 @@ class Loop(ABC):
     def fit(self, state_file: Path) -> dict[str, Any]:
         """Train on from `state_file`, if it exists. Returns the `history`, its `best` row and that row's `weights`."""
         state = self._resume(state_file)
-        start, every, losses = (
-            state["history"][-1]["step"] if state["history"] else 0,
-            min(-(-self.steps // 16), 1000),
-            [],
+        start = state["history"][-1]["step"] if state["history"] else 0
+        interval = min(math.ceil(self.steps / self.checkpoints), _LONGEST_INTERVAL)
+        quiet = not self.accelerator.is_main_process
+        steps = tqdm(
+            range(start, self.steps), "Training", self.steps, initial=start, unit="step", delay=1, disable=quiet
         )
-        for step in tqdm(
-            range(start, self.steps),
-            "Training",
-            self.steps,
-            initial=start,
-            unit="step",
-            delay=1,
-            disable=not self.accelerator.is_main_process,
-        ):
+        losses = []
+        for step in steps:
             losses.append(self.step(step))
-            if (step + 1) % every == 0 or step + 1 == self.steps:
-                row, losses = {"step": step + 1, "loss": float(np.mean(losses))} | self.validate(), []
-                state["history"].append(row)
-                if not state["best"] or self.merit(row) > self.merit(state["best"]):
-                    state["best"] = row
-                    state["weights"] = {name: value.cpu().clone() for name, value in self.model.state_dict().items()}
+            done = step + 1
+            if done % interval == 0 or done == self.steps:
+                self._add_row(state, {"step": done, "loss": float(np.mean(losses))} | self.validate())
+                losses.clear()
                 if self.accelerator.is_main_process:
                     self._save(state, state_file)
         return state
 
+    def _add_row(self, state: dict[str, Any], row: dict[str, float]) -> None:
+        state["history"].append(row)
+        if not state["best"] or self.merit(row) > self.merit(state["best"]):
+            state["best"] = row
+            state["weights"] = {name: value.cpu().clone() for name, value in self.model.state_dict().items()}
+
     def _save(self, state: dict[str, Any], state_file: Path) -> None:
+        current = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         with writing(state_file) as scratch:
             try:
-                torch.save(
-                    state | {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, scratch
-                )
+                torch.save(state | current, scratch)
             except RuntimeError:  # torch's word for any failed write
                 raise InputError(
                     f"Cannot write {state_file}. Check the disk's free space, or move the cache with GENECIS_CACHE."

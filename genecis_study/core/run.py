@@ -23,7 +23,7 @@ from .receipts import IMPORTED_STATE, Receipt, listing, program_state
 from .variants import Edit, Variant, load_edit, save_edit
 from .workspace import fingerprint, write_if_changed
 
-# %% ../../nbs/lib/core/run.ipynb #c936b635
+# %% ../../nbs/lib/core/run.ipynb #92c54846
 def _paths(value: object) -> Iterator[Path]:
     """Yield the paths in a parameter's value, such as the folder of a model that is named `local-dir:FOLDER`."""
     if type(value) is tuple:
@@ -50,6 +50,7 @@ class Run:
     changed: dict[str, Any]  # the values that differ from the preset's
     notebook: str = ""
     published: list[str] = field(default_factory=list)  # the kinds of record that the notebook has published
+    completed: list[str] = field(default_factory=list)  # the notebooks that the runner took to their end
     _inputs: dict[Path, str] = field(default_factory=dict, repr=False)
     _edits: dict[str, Edit | None] = field(default_factory=dict, repr=False)
 

@@ -89,7 +89,7 @@ def _show(run: Run, table: Table | None, figure: Figure | None, claims: Sequence
     with pd.option_context("display.max_colwidth", None):
         display(*shown)  # type: ignore[no-untyped-call]
 
-# %% ../../nbs/lib/report/sections.ipynb #1f172e25
+# %% ../../nbs/lib/report/sections.ipynb #e79ce431
 def publish(
     run: Run,
     heading: str,
@@ -130,6 +130,11 @@ def publish(
         section.png = base64.b64encode(png.read_bytes()).decode()
     for path in set(run.figure_dir.glob(f"{first.kind}.*")) - set(saved):  # of an earlier run of this experiment
         path.unlink()
+    for earlier in (
+        read_sections(run) if run.notebook else []
+    ):  # whose place this one takes, if the experiment has been renamed
+        if (earlier.notebook, earlier.position) == (section.notebook, section.position) and earlier.kind != first.kind:
+            (run.run_dir / "sections" / f"{earlier.kind}.json").unlink()
     write_if_changed(run.run_dir / "sections" / f"{first.kind}.json", section.model_dump_json().encode())
     if run.notebook:
         _show(run, table, figure, claims)
