@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Encoder', 'is_causal', 'text_states', 'embed_tokens']
 
-# %% ../../nbs/lib/backbones/encoder.ipynb #8e01fdb1
+# %% ../../nbs/lib/backbones/encoder.ipynb #b73508a0
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .vit import is_plain_vit, use_int8
 from ..core.devices import best_device, choose_precision
 from ..core.errors import InputError, UnsupportedModelError, downloading
 from ..core.store import Store
@@ -64,7 +63,7 @@ def _files(arguments: dict[str, Any]) -> list[Path]:
         return [path for path in [Path(arguments["pretrained"])] if path.is_file()]
     return sorted(path for path in Path(arguments["model_name"].partition(":")[2]).glob("*") if path.is_file())
 
-# %% ../../nbs/lib/backbones/encoder.ipynb #8d9a813c
+# %% ../../nbs/lib/backbones/encoder.ipynb #7719f171
 class Encoder:
     """An open_clip model, optionally with a Combiner checkpoint's fine-tuned weights, or for pictures of `size`."""
 
@@ -114,8 +113,6 @@ class Encoder:
         if self.tuned:
             state = {key: value for key, value in load_file(self.tuned).items() if key.startswith("clip.")}
             network.load_state_dict({key.removeprefix("clip."): value for key, value in state.items()})
-        if self.precision == "int8" and is_plain_vit(network):
-            use_int8(network.visual)
         return network.eval(), preprocess
 
     @property
