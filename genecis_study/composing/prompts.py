@@ -14,8 +14,9 @@ from typing import Any
 
 from ..core.errors import InputError
 
-# %% ../../nbs/lib/composing/prompts.ipynb #3e0aab58
+# %% ../../nbs/lib/composing/prompts.ipynb #ac8077b2
 type Point = tuple[int, int]
+type Box = tuple[int, int, int, int]  # left, top, right, bottom
 type Points = str | Sequence[float] | Iterable[str | Sequence[float]] | None
 
 
@@ -39,7 +40,7 @@ def read_points(given: Points, what: str = "pick") -> tuple[Point, ...]:
         return (_read_point(given, what),)
     return tuple(_read_point(item, what) for item in items)
 
-# %% ../../nbs/lib/composing/prompts.ipynb #55351b4d
+# %% ../../nbs/lib/composing/prompts.ipynb #bdd78e8f
 def check_inside(points: Iterable[Point], size: tuple[int, int], what: str = "pick") -> None:
     """Refuse points that lie outside a photo of `size`."""
     width, height = size
@@ -51,7 +52,7 @@ def check_inside(points: Iterable[Point], size: tuple[int, int], what: str = "pi
             )
 
 
-def clip_box(box: Sequence[float], size: tuple[int, int]) -> tuple[int, int, int, int]:
+def clip_box(box: Sequence[float], size: tuple[int, int]) -> Box:
     """Return the part of `box` that lies in a photo of `size`."""
     width, height = size
     left, top, right, bottom = map(round, box)
@@ -60,7 +61,7 @@ def clip_box(box: Sequence[float], size: tuple[int, int]) -> tuple[int, int, int
     return max(left, 0), max(top, 0), min(right, width), min(bottom, height)
 
 
-def grow_box(box: Sequence[int], share: float, size: tuple[int, int]) -> tuple[int, int, int, int]:
+def grow_box(box: Sequence[int], share: float, size: tuple[int, int]) -> Box:
     """Grow `box` on every side by `share` of its longer side, within a photo of `size`."""
     left, top, right, bottom = box
     margin = int(share * max(right - left, bottom - top))
