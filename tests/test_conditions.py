@@ -44,7 +44,7 @@ ADJECTIVES = frozenset(read_profile().adjectives)
 )
 def test_conditions_are_read_as_people_mean_them(condition, expected):
     clauses = read_condition(condition, ADJECTIVES)
-    assert "; ".join(f"{'not ' * one.negated}{one.form} {one.text}" for one in clauses) == expected
+    assert "; ".join(map(str, clauses)).replace("“", "").replace("”", "") == expected
 
 
 @pytest.mark.parametrize("condition", ["a dog or a cat", "red or blue"])

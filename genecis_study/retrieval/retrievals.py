@@ -15,26 +15,40 @@ from ..core.arrays import Array
 from ..display.plots import GREEN, RED, Tile, picture_grid
 from .benchmark import Benchmark, Method
 
-# %% ../../nbs/lib/retrieval/retrievals.ipynb #0034ab4a
+# %% ../../nbs/lib/retrieval/retrievals.ipynb #5d38471d
 def retrieval_row(benchmark: Benchmark, template: int, scores: Array, shown: int = 4) -> list[Tile]:
-    """The tiles of one template under `scores`."""
-    query, target = benchmark.queries[template], benchmark.targets[template]
-    ranking = query.candidates[np.lexsort((query.candidates == target, -scores))].tolist()
-    places = list(range(len(ranking)))[:shown]
-    places[-1] = max(places[-1], ranking.index(target))
+    """Lay out the reference of one template, and `shown` of its candidates in the order of `scores`."""
+    query = benchmark.queries[template]
+    target = benchmark.targets[template]
+    best_first = np.lexsort((query.candidates == target, -scores))  # the target loses a tie, as it does in recall
+    ranking = query.candidates[best_first].tolist()
+    target_place = ranking.index(target)
+    places = list(range(min(shown, len(ranking))))
+    if target_place not in places:
+        places[-1] = target_place
+
     tiles = [Tile(benchmark.pictures[query.reference], f"{benchmark.task}: “{query.condition}”")]
     for place in places:
-        label, frame = (", the target", GREEN) if ranking[place] == target else ("", RED if place == 0 else None)
-        tiles.append(Tile(benchmark.pictures[ranking[place]], f"rank {place + 1}{label}", frame))
+        picture = benchmark.pictures[ranking[place]]
+        if place == target_place:
+            tiles.append(Tile(picture, f"rank {place + 1}, the target", GREEN))
+        else:
+            tiles.append(Tile(picture, f"rank {place + 1}", RED if place == 0 else None))
     return tiles
 
 
-def retrieval_examples(benchmarks: Sequence[Benchmark], method: Method, title: str) -> Figure:
-    """The first right and the first wrong retrieval of each task."""
+def retrieval_examples(
+    benchmarks: Sequence[Benchmark], method: Method, title: str, outcomes: Sequence[bool] = (True, False)
+) -> Figure:
+    """Draw each task's first right and first wrong retrieval. With `outcomes=[False]`, draw only the wrong one."""
     rows = []
-    for benchmark in (one for one in benchmarks if one.queries):
+    for benchmark in benchmarks:
+        if not benchmark.queries:
+            continue
         scores = method.score(benchmark.pictures, benchmark.queries)
-        right = [rank == 1 for rank in benchmark.rank(scores)]
-        firsts = [right.index(outcome) for outcome in (True, False) if outcome in right]
-        rows += [retrieval_row(benchmark, template, scores[template]) for template in firsts]
+        is_right = [rank == 1 for rank in benchmark.rank(scores)]
+        for outcome in outcomes:
+            if outcome in is_right:
+                template = is_right.index(outcome)
+                rows.append(retrieval_row(benchmark, template, scores[template]))
     return picture_grid(rows, title)

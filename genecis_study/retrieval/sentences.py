@@ -5,58 +5,66 @@
 # %% auto #0
 __all__ = ['SharedGallery']
 
-# %% ../../nbs/lib/retrieval/sentences.ipynb #25b91f8a
+# %% ../../nbs/lib/retrieval/sentences.ipynb #55106466
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..backbones.features import Features
 from ..core.arrays import Array
 from ..core.errors import InputError, note
 from ..files.pictures import Picture
 from .benchmark import Query
 from .conditions import Clause, read_condition
-from .gallery import Gallery, Test
+from .directions import Test
+from .gallery import Gallery
 from .grounded import Grounded
+from .profile import Profile
 
-# %% ../../nbs/lib/retrieval/sentences.ipynb #2ce9f5a8
-class _Remembering(Gallery):
-    known: dict[tuple[Clause, int], Tensor]
+# %% ../../nbs/lib/retrieval/sentences.ipynb #6722d966
+_MOST_REMEMBERED = 2**26  # numbers, which take 256 MB
+
+
+class _RememberingGallery(Gallery):
+    def __init__(self, features: Features, profile: Profile, keys: Sequence[str]) -> None:
+        super().__init__(features, profile, keys)
+        self.remembered: dict[tuple[Clause, int], Tensor] = {}  # (rows, regions), by the clause and a hash of the rows
 
     def of_regions(self, rows: Tensor, tests: Sequence[Test]) -> Tensor:
-        keys = [(test.clause, hash(rows.numpy().tobytes())) for test in tests]
-        if sum(one.numel() for one in self.known.values()) > 2**26:
-            self.known.clear()
-        if any(key not in self.known for key in keys):
-            self.known |= dict(zip(keys, super().of_regions(rows, tests).unbind(-1), strict=True))
-        return torch.stack([self.known[key] for key in keys], dim=-1)
+        if sum(evidence.numel() for evidence in self.remembered.values()) > _MOST_REMEMBERED:
+            self.remembered.clear()
+        rows_hash = hash(rows.numpy().tobytes())
+        keys = [(test.clause, rows_hash) for test in tests]
+        if any(key not in self.remembered for key in keys):
+            by_test = super().of_regions(rows, tests).unbind(-1)
+            self.remembered.update(zip(keys, by_test, strict=True))
+        return torch.stack([self.remembered[key] for key in keys], dim=-1)
 
-
-class SharedGallery(Grounded):
-    """The grounded method, for queries that all have the same candidates."""
-
-    def gallery(self, keys: Sequence[str]) -> Gallery:
-        """A gallery that remembers its evidence."""
-        gallery = _Remembering(self.features, self.profile, keys)
-        gallery.known = {}
-        return gallery
-
-    def score(self, pictures: Sequence[Picture], queries: Sequence[Query]) -> list[Array]:
-        """The usual scores; all equal where the condition cannot be read."""
-        readable = [_is_readable(query.condition) for query in queries]
-        if not all(readable):
-            note(f"The grounded method cannot read {readable.count(False):,} conditions, which count as misses.")
-        found = iter(super().score(pictures, [query for query, kept in zip(queries, readable, strict=True) if kept]))
-        return [
-            next(found) if kept else np.zeros(len(query.candidates))
-            for query, kept in zip(queries, readable, strict=True)
-        ]
-
-
+# %% ../../nbs/lib/retrieval/sentences.ipynb #c015b739
 def _is_readable(condition: str) -> bool:
     try:
-        read_condition(condition, ())
+        read_condition(condition, adjectives=())
     except InputError:
         return False
     return True
+
+
+@dataclass(frozen=True)
+class SharedGallery:
+    """A grounded `method`, made fast for queries that all have the same candidates."""
+
+    method: Grounded
+
+    def score(self, pictures: Sequence[Picture], queries: Sequence[Query]) -> list[Array]:
+        """Score as `method` does. Where a condition cannot be read, all candidates tie."""
+        readable = {place: query for place, query in enumerate(queries) if _is_readable(query.condition)}
+        if len(readable) < len(queries):
+            note(f"The grounded method cannot read {len(queries) - len(readable):,} conditions, which count as misses.")
+        remembering = replace(self.method, gallery_class=_RememberingGallery)
+        scores = dict(zip(readable, remembering.score(pictures, list(readable.values())), strict=True))
+        return [
+            scores[place] if place in scores else np.zeros(len(query.candidates)) for place, query in enumerate(queries)
+        ]

@@ -5,111 +5,134 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/lib/searching/explorer.ipynb #8b05a7db
+# %% ../../nbs/lib/searching/explorer.ipynb #259cf191
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
-from IPython.display import display
 
+from ..core.arrays import Array
 from ..core.errors import InputError, listed
 from ..display.buttons import PatientButton
 from ..display.cards import card, shelf, show, text, working
 from ..display.plots import BLUE, Tile
 from ..display.uploads import Upload
-from ..files.pictures import Picture, content_keys, open_picture
+from ..files.pictures import Picture, content_keys
 from ..retrieval.benchmark import Method, Query
 from ..retrieval.conditions import read_condition
 from ..retrieval.grounded import Grounded, grounded_method
 from ..retrieval.methods import BASELINES, LABELS, VectorMethod
-from .index import Index
+from .index import Index, check_readable
 
-# %% ../../nbs/lib/searching/explorer.ipynb #ce3f14be
-_PAGE = 12
+# %% ../../nbs/lib/searching/explorer.ipynb #fe135081
+def _text_box(description: str, **options: str) -> Any:
+    return widgets.Text(description=description, continuous_update=False, layout={"width": "60%"}, **options)
+
+
+def _checkbox(description: str, ticked: bool) -> Any:
+    return widgets.Checkbox(ticked, description=description, indent=False, layout={"width": "120px"})
+
+
+@contextmanager
+def _progress_in(output: Any) -> Iterator[None]:
+    """Show progress bars in the widget `output` meanwhile. Its own `with` block would also swallow errors."""
+    output.__enter__()
+    try:
+        yield
+    finally:
+        output.__exit__(None, None, None)
+        output.clear_output()
+
+# %% ../../nbs/lib/searching/explorer.ipynb #4a87a18e
+_PHOTOS_PER_PAGE = 12
+_GROUNDED = LABELS["grounded"]
 
 
 class Explorer:
-    """A search form for `folder`; `others` are more methods to compare, by name."""
+    """A search form for `folder`. `others` are more methods to compare, by name."""
 
     def __init__(
         self, folder: str | Path = "", method: Grounded | None = None, others: dict[str, Method] | None = None
     ) -> None:
-        self.method, self.page = method or grounded_method(), 0
+        self.method = method or grounded_method()
         self.others: dict[str, Method] = {
-            LABELS[name]: VectorMethod(self.method.features, mix) for name, mix in BASELINES.items()
+            LABELS[name]: VectorMethod(self.method.features, combine) for name, combine in BASELINES.items()
         }
         self.others |= others or {}
         self.index: Index | None = None
         self.reference: str | None = None
-        wide = {"layout": {"width": "60%"}, "continuous_update": False}
-        self.folder = widgets.Text(str(folder), description="Folder", **wide)
-        self.condition = widgets.Text(
-            description="Condition", placeholder="on a beach, same color, without people", **wide
-        )
+        self.next_page = 0
+
+        self.folder = _text_box("Folder", value=str(folder))
+        self.condition = _text_box("Condition", placeholder="on a beach, same color, without people")
         self.upload = Upload("Upload", lambda path: self.choose(str(path)))
-        tick = partial(widgets.Checkbox, indent=False, layout={"width": "120px"})
-        self.heat = tick(value=True, description="Heat map")
-        self.ticks = {name: tick(value=name == "Grounded", description=name) for name in ["Grounded", *self.others]}
-        self.status, self.chosen, self.choices, self.results = (widgets.VBox() for _ in range(4))
-        self.chosen.layout.flex, self.choices.layout.flex, self.progress = "none", "1", widgets.Output()
-        actions = {"Open": self.open, "More photos": self.turn_page, "Search": self.search}
-        buttons = {name: PatientButton(name, action) for name, action in actions.items()}
+        self.heat = _checkbox("Heat map", ticked=True)
+        self.ticks = {name: _checkbox(name, ticked=name == _GROUNDED) for name in [_GROUNDED, *self.others]}
         for control in [self.condition, self.heat, *self.ticks.values()]:
             control.observe(lambda _: self._search_if_ready(), "value")
-        rows = [[self.folder, buttons["Open"]], [self.chosen, self.choices], [buttons["More photos"], self.upload]]
-        rows += [[self.condition, buttons["Search"]], [*self.ticks.values(), self.heat]]
+
+        self.chosen = widgets.VBox(layout={"flex": "none"})
+        self.choices = widgets.VBox(layout={"flex": "1"})
+        self.status = widgets.VBox()
+        self.progress = widgets.Output()
+        self.results = widgets.VBox()
+        rows = [
+            [self.folder, PatientButton("Open", self.open)],
+            [self.chosen, self.choices],
+            [PatientButton("More photos", self.turn_page), self.upload],
+            [self.condition, PatientButton("Search", self.search)],
+            [*self.ticks.values(), self.heat],
+        ]
         self.view = widgets.VBox([*map(widgets.HBox, rows), self.status, self.progress, self.results])
 
-    def _ipython_display_(self) -> None:
-        display(self.view)
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        # A stored notebook shows the text, which would otherwise list every widget, with the folder's path.
+        return self.view._repr_mimebundle_(**options) | {"text/plain": "Run this notebook to use the explorer."}
 
     def _opened(self) -> Index:
         if not self.index:
             raise InputError("Open a folder first.")
         return self.index
 
+    def _card(self, path: str, label: str, heat: Array | None = None) -> Any:
+        return card(Tile(Picture(path), label), heat, on_click=partial(self.choose, path))
+
     def open(self) -> None:
         """Index the folder, and offer its first photos as references."""
-        self.index, self.page = None, -1
+        self.index = None
+        self.next_page = 0
         show(self.choices, [])
         show(self.results, [])
         with working(self.status, "Indexing…"):
-            if not self.folder.value.strip():
+            folder = self.folder.value.strip()
+            if not folder:
                 raise InputError("Type the path of a folder of photos.")
-            self.index = self._with_progress(partial(Index, self.folder.value.strip().strip('"'), self.method))
+            with _progress_in(self.progress):
+                self.index = Index(folder.strip('"'), self.method)  # Windows copies a path with quotes round it
         if self.index:
             self.turn_page()
 
-    def _with_progress(self, work: Any) -> Any:
-        try:
-            self.progress.__enter__()  # as a `with` block it would swallow errors
-            return work()
-        finally:
-            self.progress.__exit__(None, None, None)
-            self.progress.clear_output()
-
     def turn_page(self) -> None:
-        """Offer the next photos."""
+        """Offer the next photos, and after the last page the first again."""
         with working(self.status, "Loading…"):
-            paths = sorted(same[0] for same in self._opened().paths.values())
-            self.page = self.page + 1 if (self.page + 1) * _PAGE < len(paths) else 0
-            cards = [self._card(path, Path(path).name) for path in paths[self.page * _PAGE :][:_PAGE]]
-            skipped = [Path(picture.path).name for picture in self._opened().unreadable]
-            unreadable = f" Skipped as unreadable: {listed(skipped)}." if skipped else ""
-            show(
-                self.choices,
-                [shelf(f"Click a reference among {len(paths):,} photos, or upload one.{unreadable}", cards)],
-            )
-
-    def _card(self, path: str, label: str, heat: Any = None) -> Any:
-        return card(Tile(Picture(path), label), heat, partial(self.choose, path))
+            index = self._opened()
+            paths = sorted(copies[0] for copies in index.paths.values())
+            start = self.next_page * _PHOTOS_PER_PAGE
+            end = start + _PHOTOS_PER_PAGE
+            self.next_page = self.next_page + 1 if end < len(paths) else 0
+            heading = f"Click a reference among {len(paths):,} photos, or upload one."
+            if index.unreadable:
+                heading += f" Skipped as unreadable: {listed([Path(photo.path).name for photo in index.unreadable])}."
+            show(self.choices, [shelf(heading, [self._card(path, Path(path).name) for path in paths[start:end]])])
 
     def choose(self, path: str) -> None:
         """Make the photo `path` the reference."""
         with working(self.status, "Loading…"):
-            open_picture(Picture(path), at_least=32)
+            check_readable(path)
             self.reference = path
             show(self.chosen, [shelf("Reference", [card(Tile(Picture(path), Path(path).name, BLUE))])])
         if self.reference == path:
@@ -123,30 +146,36 @@ class Explorer:
         """Show the best photos of each ticked method."""
         show(self.results, [])
         with working(self.status, "Searching…"):
-            index, condition = self._opened(), self.condition.value
+            index = self._opened()
+            condition = self.condition.value
             clauses = read_condition(condition, frozenset(self.method.profile.adjectives))
             if not self.reference:
                 raise InputError("Click or upload a reference first.")
-            if not (names := [name for name, tick in self.ticks.items() if tick.value]):
+            ticked = [name for name, tick in self.ticks.items() if tick.value]
+            if not ticked:
                 raise InputError("Tick at least one method.")
-            shelves = []
-            for name in names:
-                paths = self._with_progress(partial(self._best, name, self.reference, condition))
-                heats = [
-                    index.heat_map(path, condition) if name == "Grounded" and self.heat.value else None
-                    for path in paths
-                ]
-                labels = (f"{rank}. {Path(path).name}" for rank, path in enumerate(paths, 1))
-                shelves.append(shelf(name, list(map(self._card, paths, labels, heats))))
-                shelves[-1].layout.flex = "1"
-            read = "".join(f", and {'not ' * one.negated}{one.form} “{one.text}”" for one in clauses)
-            show(self.results, [text(f"Read as: like the reference{read}"), widgets.HBox(shelves)])
+            shelves = [self._shelf(index, name, self.reference, condition) for name in ticked]
+            reading = ", and ".join(["like the reference", *map(str, clauses)])
+            show(self.results, [text(f"Read as: {reading}"), widgets.HBox(shelves)])
 
-    def _best(self, name: str, reference: str, condition: str) -> list[str]:
-        if name == "Grounded":
-            return [hit["path"] for hit in self._opened().query(reference, condition, _PAGE)]
-        (own,) = content_keys(self.method.features.store, [Picture(reference)])
-        paths = [same[0] for key, same in self._opened().paths.items() if key != own]
-        query = Query(len(paths), condition, np.arange(len(paths)))
-        (scores,) = self.others[name].score([Picture(path) for path in [*paths, reference]], [query])
-        return [paths[row] for row in np.argsort(-scores)[:_PAGE]]
+    def _shelf(self, index: Index, name: str, reference: str, condition: str) -> Any:
+        """Lay out the best photos of the method `name`."""
+        with _progress_in(self.progress):
+            paths = self._best_paths(index, name, reference, condition)
+        cards = []
+        for rank, path in enumerate(paths, start=1):
+            heat = index.heat_map(path, condition) if name == _GROUNDED and self.heat.value else None
+            cards.append(self._card(path, f"{rank}. {Path(path).name}", heat))
+        results = shelf(name, cards)
+        results.layout.flex = "1"  # the methods share the width equally
+        return results
+
+    def _best_paths(self, index: Index, name: str, reference: str, condition: str) -> list[str]:
+        if name == _GROUNDED:
+            return [hit["path"] for hit in index.query(reference, condition, _PHOTOS_PER_PAGE)]
+        (reference_key,) = content_keys(self.method.features.store, [Picture(reference)])
+        paths = [copies[0] for key, copies in index.paths.items() if key != reference_key]
+        pictures = [Picture(path) for path in [*paths, reference]]
+        query = Query(reference=len(paths), condition=condition, candidates=np.arange(len(paths)))
+        (scores,) = self.others[name].score(pictures, [query])
+        return [paths[row] for row in np.argsort(-scores)[:_PHOTOS_PER_PAGE]]

@@ -5,73 +5,106 @@
 # %% auto #0
 __all__ = ['Failures']
 
-# %% ../../nbs/lib/searching/failures.ipynb #79b590f2
+# %% ../../nbs/lib/searching/failures.ipynb #379f9d99
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
+from matplotlib.figure import Figure
 
 from ..core.arrays import Array
 from ..display.cards import card, shelf, show, working
+from ..display.plots import Tile, picture_grid
 from ..retrieval.benchmark import Benchmark, Method
 from ..retrieval.retrievals import retrieval_row
 
-# %% ../../nbs/lib/searching/failures.ipynb #c54d603a
-_PAGE = 4
+# %% ../../nbs/lib/searching/failures.ipynb #67bdf0c8
+def _failures_by_condition(benchmark: Benchmark, scores: Sequence[Array]) -> list[tuple[str, tuple[int, ...]]]:
+    """List each condition that has failures, worst first, as a label and the templates that failed."""
+    times_asked = Counter(query.condition for query in benchmark.queries)
+    failed = defaultdict(list)
+    for template, rank in enumerate(benchmark.rank(scores)):
+        if rank > 1:
+            failed[benchmark.queries[template].condition].append(template)
+    worst_first = sorted(failed.items(), key=lambda item: -len(item[1]))
+    return [
+        (f"{condition}: {len(templates)} of {times_asked[condition]}", tuple(templates))
+        for condition, templates in worst_first
+    ]
+
+# %% ../../nbs/lib/searching/failures.ipynb #0a4a91db
+_TEMPLATES_PER_PAGE = 4
+_CANDIDATES_SHOWN = 5
 
 
 class Failures:
-    """The templates of `benchmarks` whose target each of `methods` does not rank first."""
+    """A browser of the templates of `benchmarks` whose target one of `methods` does not rank first."""
 
     def __init__(self, benchmarks: Sequence[Benchmark], methods: dict[str, Method]) -> None:
-        self.benchmarks, self.methods = {one.task: one for one in benchmarks if one.queries}, methods
-        self.scores: dict[tuple[str, str], Sequence[Array]] = {}
+        self.benchmarks = {benchmark.task: benchmark for benchmark in benchmarks if benchmark.queries}
+        self.methods = methods
+        self.scores: dict[tuple[str, str], Sequence[Array]] = {}  # by task and method
+
         self.task = widgets.Dropdown(options=list(self.benchmarks), description="Task")
         self.method = widgets.Dropdown(options=list(methods), description="Method")
-        self.condition = widgets.Dropdown(description="Failures on")
+        self.condition = widgets.Dropdown(description="Failures on")  # its value is the templates that failed
         self.page = widgets.BoundedIntText(1, min=1, max=1, description="Page", layout={"width": "160px"})
-        self.status, self.rows = widgets.VBox(), widgets.VBox()
-        for control, action in [
-            (self.task, self._list),
-            (self.method, self._list),
-            (self.condition, self._show),
-            (self.page, self._show),
-        ]:
-            control.observe(action, "value")
+        for control in (self.task, self.method):
+            control.observe(lambda _: self._list_conditions(), "value")
+        for control in (self.condition, self.page):
+            control.observe(lambda _: self._show_page(), "value")
+
+        self.status = widgets.VBox()
+        self.rows = widgets.VBox()
         controls = widgets.HBox([self.task, self.method, self.condition, self.page], layout={"flex_flow": "row wrap"})
         self.view = widgets.VBox([controls, self.status, self.rows])
         if self.benchmarks:
-            self._list()
+            self._list_conditions()
 
-    def _ipython_display_(self) -> None:
-        display(self.view)
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        # A stored notebook shows the text, which would otherwise list every widget.
+        return self.view._repr_mimebundle_(**options) | {"text/plain": "Run this notebook to browse the failures."}
 
-    def _list(self, _: Any = None) -> None:
-        benchmark, key = self.benchmarks[self.task.value], (self.task.value, self.method.value)
+    @property
+    def _choice(self) -> tuple[str, str]:
+        return self.task.value, self.method.value
+
+    def _list_conditions(self) -> None:
+        benchmark = self.benchmarks[self.task.value]
         with working(self.status, "Scoring…"):
-            if key not in self.scores:
-                self.scores[key] = self.methods[self.method.value].score(benchmark.pictures, benchmark.queries)
-            failed, asked = defaultdict(list), Counter(query.condition for query in benchmark.queries)
-            for template, rank in enumerate(benchmark.rank(self.scores[key])):
-                if rank > 1:
-                    failed[benchmark.queries[template].condition].append(template)
-            worst = sorted(failed.items(), key=lambda item: -len(item[1]))
-            self.condition.options = [(f"{name}: {len(found)} of {asked[name]}", tuple(found)) for name, found in worst]
-            self.condition.index = 0 if worst else None
-        self._show()
+            if self._choice not in self.scores:
+                self.scores[self._choice] = self.methods[self.method.value].score(benchmark.pictures, benchmark.queries)
+            failures = _failures_by_condition(benchmark, self.scores[self._choice])
+            self.condition.options = failures
+            self.condition.index = 0 if failures else None
+        self._show_page()
 
-    def _show(self, _: Any = None) -> None:
-        benchmark, templates = self.benchmarks[self.task.value], self.condition.value or ()
-        self.page.max = max(1, -(-len(templates) // _PAGE))
-        scores, shown = (
-            self.scores.get((self.task.value, self.method.value)),
-            templates[(self.page.value - 1) * _PAGE :][:_PAGE],
-        )
-        if scores:
-            rows = [
-                shelf(f"Template {one + 1}", [*map(card, retrieval_row(benchmark, one, scores[one], 5))])
-                for one in shown
-            ]
-            show(self.rows, rows or [shelf("No failures.", [])])
+    def _page_rows(self) -> dict[int, list[Tile]]:
+        """Lay out the templates of the current page, by their position in the task."""
+        if self._choice not in self.scores:
+            return {}
+        benchmark = self.benchmarks[self.task.value]
+        scores = self.scores[self._choice]
+        failed = self.condition.value or ()
+        start = (self.page.value - 1) * _TEMPLATES_PER_PAGE
+        return {
+            template: retrieval_row(benchmark, template, scores[template], _CANDIDATES_SHOWN)
+            for template in failed[start : start + _TEMPLATES_PER_PAGE]
+        }
+
+    def _show_page(self) -> None:
+        failed = self.condition.value or ()
+        self.page.max = max(1, math.ceil(len(failed) / _TEMPLATES_PER_PAGE))
+        if self._choice not in self.scores:  # scoring failed, and the status says why
+            return
+        shelves = [
+            shelf(f"Template {template + 1}", [card(tile) for tile in tiles])
+            for template, tiles in self._page_rows().items()
+        ]
+        show(self.rows, shelves or [shelf("No failures.", [])])
+
+    def figure(self, title: str) -> Figure:
+        """Draw the current page as a picture, which a stored notebook can show."""
+        return picture_grid(list(self._page_rows().values()), title)
