@@ -12,18 +12,19 @@ from conftest import ROOT
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
-from genecis_study.core.settings import make_settings
+from genecis_study.core.run import make_run
 from genecis_study.files import downloads
 from genecis_study.mining.scenes import cut_out
-from genecis_study.study.steps import Study
+from genecis_study.retrieval.data import RetrievalData
+from genecis_study.retrieval.fitted import profile_file
 
 PAGES = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
-    ROOT / "genecis_study" / "assets" / "compositor" / "README.md",
+    *sorted(ROOT.glob("genecis_study/assets/**/*.md")),
 ]
 BLOCKS = [
-    pytest.param(language, code, id=f"{page.stem}-{number}")
+    pytest.param(language, code, id=f"{page.parent.name}-{page.stem}-{number}")
     for page in PAGES
     for number, (language, code) in enumerate(re.findall(r"(?s)```(\w*)\n(.*?)```", page.read_text()), 1)
     if language
@@ -38,14 +39,14 @@ ELSEWHERE = {  # commands that need a server, a cluster or an environment, and t
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory, tiny, scenes):
-    home, study = tmp_path_factory.mktemp("home"), Study(make_settings("test", model=tiny))
+    home = tmp_path_factory.mktemp("home")
     photos = sorted(scenes.glob("rendered/images/*"))
     for folder in (
         "Pictures",
         "results/AnyDoor",
         "genecis_study/assets",
         "runs/small",
-        "nbs/lib/common",
+        "nbs/lib/core",
         "data/genecis",
         "my",
     ):
@@ -65,8 +66,10 @@ def home(tmp_path_factory, tiny, scenes):
     shutil.copy(scenes / "train" / "captions.csv", home / "my")
     for task in scenes.glob("rendered/*.json"):
         shutil.copy(task, home / "data" / "genecis")
-    shutil.copy(study.profile_file(), home / "runs" / "small" / "grounded.safetensors")
-    for notebook in ("04_train_combiner.ipynb", "lib/common/store.ipynb"):
+    shutil.copy(
+        profile_file(RetrievalData(make_run("test", model=tiny))), home / "runs" / "small" / "grounded.safetensors"
+    )
+    for notebook in ("04_train_combiner.ipynb", "lib/core/store.ipynb"):
         shutil.copy(ROOT / "nbs" / notebook, home / "nbs" / notebook)
     return home
 

@@ -18,12 +18,14 @@ from PIL import Image
 
 from genecis_study import InputError, compose, evaluate, mine, run, search
 from genecis_study.backbones.features import Features
-from genecis_study.core.settings import make_settings
+from genecis_study.core.run import make_run
 from genecis_study.core.workspace import cache_dir
 from genecis_study.files.pictures import Picture
 from genecis_study.mining.scenes import cut_out
-from genecis_study.study.experiments import record_conditions
-from genecis_study.study.steps import Study
+from genecis_study.retrieval.combiners import trained_checkpoint, trained_method
+from genecis_study.retrieval.config import Recipe
+from genecis_study.retrieval.data import RetrievalData
+from genecis_study.retrieval.fitted import fit_grounded, profile_file
 
 COMMAND = Path(sys.executable).with_name("genecis-study")
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -70,18 +72,17 @@ def test_a_full_disk_keeps_finished_features_and_old_results(tiny, scenes, tmp_p
     assert {path: path.read_bytes() for path in out.iterdir()} == before
 
 
+def combiner_of(data):
+    return trained_method(data, "combiner", data.run.config(Recipe)).method
+
+
 def test_training_on_a_full_disk_says_so_and_finishes_later(tiny):
-    study = Study(make_settings("test", model=tiny, width=256))
-    study.features.texts(
-        [
-            *study.examples(study.settings.recipe).texts,
-            *(one.condition for task in study.validation for one in task.queries),
-        ]
-    )
-    assert study.training_key
+    combiner_of(RetrievalData(make_run("test", model=tiny)))  # so that all features are stored
+    finished = list(cache_dir().glob("combiners/*/"))
+    data = RetrievalData(make_run("test", model=tiny, width=256))
     with room_for(2**20), pytest.raises(InputError, match="free space"):
-        study.trained(study.settings.recipe)
-    assert not list(cache_dir().glob("combiners/*/")) and study.combiner(study.settings.recipe)
+        combiner_of(data)
+    assert list(cache_dir().glob("combiners/*/")) == finished and combiner_of(data)
 
 
 def test_nothing_is_written_in_the_data_folder(scenes, tiny, tmp_path):
@@ -92,10 +93,10 @@ def test_nothing_is_written_in_the_data_folder(scenes, tiny, tmp_path):
     subprocess.run(["chmod", "-R", "a-w", data], check=True)  # which does not bind root, hence the listing
     before = listing()
     given = {"captions": data / "train" / "captions.csv", "distractors": (1, 1), "n_triplets": 200, "n_templates": 10}
-    study = Study(make_settings("small", model=tiny, data=data, out=tmp_path, epochs=1, width=8, **given))
-    methods = {"combiner": study.combiner(study.settings.recipe), "grounded": study.grounded()}
+    study = RetrievalData(make_run("small", model=tiny, data=data, out=tmp_path, epochs=1, width=8, **given))
+    methods = {"combiner": combiner_of(study), "grounded": fit_grounded(study)}
     assert evaluate(data / "rendered" / "focus_object.json", data / "rendered", methods, tiny)[1]["n"]
-    assert search(data / "rendered", min(data.glob("train/images/*")), "tree", profile=study.profile_file())
+    assert search(data / "rendered", min(data.glob("train/images/*")), "tree", profile=profile_file(study))
     assert listing() == before
     subprocess.run(["chmod", "-R", "u+w", data], check=True)
 
@@ -108,10 +109,10 @@ def test_two_runs_share_a_cache(tiny, tmp_path, monkeypatch):
         first.stderr + second.stderr
     )
     monkeypatch.setenv("GENECIS_CACHE", str(tmp_path / "alone"))
-    study = Study(make_settings("test", model=tiny))
-    assert (study.trained(study.settings.recipe) / "history.json").read_text() == Path(first.stdout.strip()).with_name(
-        "history.json"
-    ).read_text()
+    data = RetrievalData(make_run("test", model=tiny))
+    alone = trained_checkpoint(data, data.run.config(Recipe))
+    shared = Path(first.stdout.strip())
+    assert alone.with_name("history.json").read_text() == shared.with_name("history.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -119,11 +120,9 @@ def test_two_runs_share_a_cache(tiny, tmp_path, monkeypatch):
 )
 def test_damaged_cache_files_are_made_again_and_a_copied_cache_is_not(tiny, damage, capsys):
     def results():
-        study = Study(make_settings("test", model=tiny))
-        scores = [
-            study.validation[0].ranks(method) for method in (study.combiner(study.settings.recipe), study.grounded())
-        ]
-        return study.triplets.to_dict(), scores
+        data = RetrievalData(make_run("test", model=tiny))
+        ranks = [data.validation[0].ranks(method) for method in (combiner_of(data), fit_grounded(data))]
+        return data.captions.triplets().to_dict(), ranks
 
     expected = results()
     files = [path for suffix in ("parquet", "safetensors", "json") for path in cache_dir().rglob(f"*.{suffix}")]
@@ -148,12 +147,7 @@ def test_a_run_on_other_data_does_not_replace_the_results(scenes, tiny, tmp_path
     for name in "ab":
         shutil.copytree(scenes / "train", tmp_path / name / "cc3m", ignore=shutil.ignore_patterns("*.txt", "*.json"))
     given = {"model": tiny, "out": tmp_path, "n_triplets": 50}
-    record_conditions(
-        Study.of_notebook(
-            {"__annotations__": dict.fromkeys([*given, "preset", "data"]), "preset": "paper", "data": tmp_path / "a"}
-            | given
-        )
-    )
+    run("paper", "03", data=tmp_path / "a", **given)
     with pytest.raises(InputError, match=r"holds the results for the data in .*a\. "):
         run("paper", "03", data=tmp_path / "b", **given)
 
@@ -169,7 +163,7 @@ def test_with_the_models_cached_no_network_is_needed(album, tmp_path):
         code = f"""
 from genecis_study import search
 from genecis_study.backbones.features import Features
-assert Features("image-only:facebook/dinov2-small").encoder.network
+assert Features("image-only:facebook/dinov2-small").encoder.name
 print(len(search({str(album)!r}, {str(album / "0.png")!r}, "tree")))
 """
         environment = os.environ | nowhere | {"GENECIS_CACHE": str(tmp_path / "new")}

@@ -1,4 +1,7 @@
+"""The study as a whole: papermill, the runner, and results that follow their inputs."""
+
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,12 +11,12 @@ import pytest
 from conftest import ROOT, save_model
 
 from genecis_study import InputError
-from genecis_study.core.records import read_record
-from genecis_study.core.settings import make_settings
-from genecis_study.study.experiments import record_baselines, record_training
-from genecis_study.study.figures import figure
-from genecis_study.study.steps import Study
-from genecis_study.study.tables import table
+from genecis_study.core.records import load_records, read_record, save_records
+from genecis_study.core.run import make_run
+from genecis_study.retrieval.combiners import train_combiners
+from genecis_study.retrieval.data import RetrievalData
+from genecis_study.retrieval.ranks import baselines, rank_records
+from genecis_study.retrieval.tables import recall_bars, recall_table
 
 
 def papermill(tmp_path, tiny, *arguments):
@@ -24,7 +27,12 @@ def papermill(tmp_path, tiny, *arguments):
         *arguments,
         *options,
     ]
-    return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    # The user has a python3 kernel of their own, which is not this environment's.
+    kernel = tmp_path / "jupyter" / "kernels" / "python3"
+    kernel.mkdir(parents=True)
+    (kernel / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "Mine", "language": "python"}))
+    environment = os.environ | {"JUPYTER_PATH": str(tmp_path / "jupyter")}
+    return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.usefixtures("empty_cache")
@@ -51,7 +59,17 @@ def test_a_second_run_redoes_nothing_and_lost_figures_come_back(cli, tmp_path, t
     assert cli(*command)[1] == out and files() == before
     shutil.rmtree(tmp_path / "figures")
     assert cli(*command)[1] == out and files().keys() == before.keys()
-    assert all(time == before[path] for path, time in files().items() if path.suffix == ".json")
+    assert all(time == before[path] for path, time in files().items() if path.parent.name == "results")
+
+
+def test_a_photo_that_changes_behind_a_linked_folder_is_noticed(cli, scenes, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    shutil.copy(scenes / "train" / "captions.csv", corpus)
+    (corpus / "images").symlink_to(shutil.copytree(scenes / "train" / "images", tmp_path / "elsewhere"))
+    command = ["run", "--preset", "test", "--out", tmp_path, "-p", "captions", corpus / "captions.csv", "--only", "03"]
+    assert "03_mine_triplets: done" in cli(*command)[2] and "up to date" in cli(*command)[2]
+    min((tmp_path / "elsewhere").iterdir()).unlink()
+    assert "03_mine_triplets: done" in cli(*command)[2]
 
 
 def test_a_resnet_runs_the_paper_s_methods_and_says_that_grounded_is_not_run(cli, tmp_path):
@@ -78,7 +96,7 @@ def test_run_names_the_cause(cli, tmp_path, arguments, cause):
 
 @pytest.fixture
 def own(scenes, tmp_path, tiny):
-    """Makes the study of a user's own corpus, which a test may change."""
+    """Makes the run of a user's own corpus, which a test may change."""
     data = shutil.copytree(scenes, tmp_path / "data")
     given = {
         "captions": data / "train" / "captions.csv",
@@ -86,33 +104,35 @@ def own(scenes, tmp_path, tiny):
         "benchmark_photos": data / "rendered",
     }
     given |= {"held_out": data / "train" / "held_out.txt", "distractors": (1, 1), "n_triplets": 200, "n_templates": 10}
-    return lambda: Study(make_settings("small", model=tiny, out=tmp_path, seeds=1, epochs=1, width=8, **given))
+    return lambda: make_run("small", model=tiny, out=tmp_path, seeds=1, epochs=1, width=8, **given)
 
 
 def test_changed_captions_and_photos_never_give_a_stale_model(own, capsys):
-    first = own()
-    keys, photo = [record_training(first)[0].key], Path(first.corpus.pictures[first.triplets["target"][0]].path)
-    assert record_training(own())[0].key == keys[0]
-    first.settings.captions.write_text(first.settings.captions.read_text().replace("a tree", "a bush"))
-    keys.append(record_training(own())[0].key)
+    captions = RetrievalData(own()).captions
+    photo = Path(captions.corpus.pictures[captions.triplets()["target"][0]].path)
+    table = own().values["captions"]
+    checkpoints = train_combiners(own())
+    assert train_combiners(own()) == checkpoints
+    table.write_text(table.read_text().replace("a tree", "a bush"))
+    checkpoints += train_combiners(own())
     photo.write_bytes(b"<html>")
-    keys.append(record_training(own())[0].key)
-    assert len(set(keys)) == 3 and f"1 unreadable photos: {photo.name}" in capsys.readouterr().err
-    assert len(list(first.settings.run_dir.glob("results/earlier/training.*"))) == 2
+    checkpoints += train_combiners(own())
+    assert len(set(checkpoints)) == 3 and f"1 unreadable photos: {photo.name}" in capsys.readouterr().err
 
 
 def test_tables_and_figures_come_from_the_records_alone(own):
-    study = own()
-    (study.settings.templates / "focus_attribute.json").unlink()
-    record_baselines(study, "benchmark")
-    shutil.rmtree(study.settings.templates)
-    shown = table(study.settings, "benchmark")
+    run = own()
+    data = RetrievalData(run)
+    (run.values["templates"] / "focus_attribute.json").unlink()
+    save_records(run, rank_records(data, "benchmark", data.benchmark_data, baselines(data.features)))
+    shutil.rmtree(run.values["templates"])
+    records = load_records(run, "benchmark")
+    shown = recall_table(records).cells
     assert set(shown.iloc[:, 0]) == {"not run"} and "not run" not in set(shown.iloc[:, 1])
-    assert "Not run: focus attribute" in figure(study.settings, "benchmark").get_suptitle()
+    assert "Not run: focus attribute" in recall_bars(records).get_suptitle()
 
 
 def test_a_corpus_without_triplets_is_explained(own):
-    study = own()
-    study.settings.captions.write_text("image,caption\ntrain_0000.png,a dog\ntrain_0080.png,a cat\n")
+    own().values["captions"].write_text("image,caption\ntrain_0000.png,a dog\ntrain_0080.png,a cat\n")
     with pytest.raises(InputError, match="no triplet"):
-        record_training(study)
+        train_combiners(own())

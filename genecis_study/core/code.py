@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple, cast
 
-# %% ../../nbs/lib/core/code.ipynb #de3a290c
+# %% ../../nbs/lib/core/code.ipynb #2f67e838
 type Instruction = tuple[str, object]  # an operation and its argument
 
 _PADDING = {"NOP", "NOT_TAKEN", "PUSH_NULL", "EXTENDED_ARG", "RESUME"}
@@ -27,6 +27,7 @@ _MERGED = {
 }
 
 
+@cache
 def instructions(code: CodeType) -> list[Instruction]:
     """List what `code` does. A jump names its target by its position in this list."""
     bytecode = dis.Bytecode(code)
