@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import binomtest, sem
 
-from genecis_study import evaluate
+from genecis_study import InputError, evaluate
 from genecis_study.files.pictures import crop_instance
 from genecis_study.mining.templates import TASKS, read_templates
 from genecis_study.retrieval.recall import mean_over_tasks, recall, target_rank
@@ -32,20 +32,21 @@ def test_intervals_equal_scipy(hits):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_scores_equal_a_loop_that_encodes_every_template(tiny, scenes, task, monkeypatch):
-    monkeypatch.setattr("genecis_study.backbones.encoder.has_fast_bf16", lambda device: False)  # as the loop is
+    monkeypatch.setenv("GENECIS_PRECISION", "fp32")  # as the loop is
     model, _, preprocess = open_clip.create_model_and_transforms(tiny)
-    folder, ranks = scenes / "rendered", {"image": [], "text": [], "sum": []}
+    folder = scenes / "rendered"
+    ranks = {"image": [], "text": [], "sum": []}
 
     def load(entry):
         image = Image.open(folder / "images" / (entry.get("val_image_id") or entry["image_id"]))
         return preprocess(crop_instance(image, entry["instance_bbox"]) if "instance_bbox" in entry else image)
 
-    for one in json.loads((folder / f"{task}.json").read_text()):
+    for template in json.loads((folder / f"{task}.json").read_text()):
         with torch.no_grad():
             images = model.eval().encode_image(
-                torch.stack([*map(load, [one["reference"], one["target"], *one["gallery"]])])
+                torch.stack([*map(load, [template["reference"], template["target"], *template["gallery"]])])
             )
-            text = model.encode_text(open_clip.tokenize(one["condition"]))[0]
+            text = model.encode_text(open_clip.tokenize(template["condition"]))[0]
         for name, query in {"image": images[0], "text": text, "sum": (images[0] + text) / 2}.items():
             ranks[name].append(
                 torch.cosine_similarity(images[1:], query[None]).argsort(descending=True).tolist().index(0)
@@ -85,6 +86,24 @@ def test_a_method_cannot_see_the_slots(tiny, album, tmp_path):
     seen = []
     files = [write(tmp_path / "a.json", [0, 1, 2, 3]), write(tmp_path / "b.json", [0, 3, 2, 1])]
     assert [row["R@1"] for row in evaluate(files, album, {"spy": Spy()}, tiny)] == [0, 0] and seen[0] == seen[1]
+
+
+def test_a_method_must_score_the_candidates_and_no_other_pictures(tiny, album, tmp_path):
+    class EveryPicture:
+        def score(self, pictures, queries):
+            return np.ones((len(queries), len(pictures)))
+
+    with pytest.raises(InputError, match=r"shape \(3,\) for 2 candidates"):
+        evaluate(write(tmp_path / "a.json", [0, 1, 2]), album, {"mine": EveryPicture()}, tiny)
+
+
+def test_the_study_s_methods_can_stand_beside_your_own(tiny, album, tmp_path):
+    def last_name_first(reference, condition, candidates):
+        return range(len(candidates))
+
+    file = write(tmp_path / "a.json", [0, 0, 1], [2, 2, 3], [5, 5, 4], [1, 1, 2])
+    rows = evaluate(file, album, {"baseline": "image", "mine": last_name_first}, tiny)
+    assert [(row["method"], row["R@1"]) for row in rows] == [("baseline", 100), ("mine", 25)]
 
 
 @pytest.mark.parametrize("damage", ["missing", "empty"])

@@ -1,4 +1,4 @@
-"""Both trainers under `accelerate launch`, on two processes."""
+"""The Combiner's trainer under `accelerate launch`, on two processes."""
 
 import os
 import socket
@@ -6,16 +6,17 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from genecis_study import train
-from genecis_study.core.settings import Schedule, make_settings
+from genecis_study.core.run import make_run
 from genecis_study.retrieval.checkpoints import read_checkpoint
+from genecis_study.retrieval.combiners import recipes
+from genecis_study.retrieval.data import RetrievalData
 from genecis_study.retrieval.training import Trainer
-from genecis_study.stitch.stages import StageTrainer
-from genecis_study.study.stitching import Stitching
 
 
 def launch(*words):
@@ -30,42 +31,39 @@ def launch(*words):
 
 
 def gradients(model):
-    """The loss and gradients of one step of each trainer. An odd batch gives the processes unequal shares."""
-    study, trainers = Stitching(make_settings("test", model=model, batch_size=15)), {}
-    for finetune in (False, True):
-        recipe = study.settings.recipe.model_copy(update={"finetune": finetune})
-        trainers[f"finetune={finetune}"] = Trainer(study.examples(recipe), [], study.features, recipe)
-    for stage in ("tilt", "pretrain"):
-        network, loss, split, _, _ = study._task(stage)
-        trainers[stage] = StageTrainer(network, loss, split, Schedule(4, 7, 1e-2), seed=0, chunk=3)
+    """The loss and gradients of one step in each mode. An odd batch gives the processes unequal shares."""
     found = {}
-    for name, trainer in trainers.items():
-        loss = trainer.gradients(0)
-        found[name] = {key: one.grad for key, one in trainer.model.named_parameters() if one.grad is not None} | {
-            "loss": torch.tensor(loss)
-        }
+    for precision, finetune in [("fp32", False), ("fp32", True), ("bf16", False), ("bf16", True)]:
+        with mock.patch.dict(os.environ, GENECIS_PRECISION=precision):
+            data = RetrievalData(make_run("test", model=model, batch_size=15))
+            (recipe,) = recipes(data.run, finetune=finetune)
+            trainer = Trainer(data.examples(data.captions.triplets(), recipe), [], data.features, recipe)
+            loss = trainer.gradients(0)
+        named = {name: weight.grad for name, weight in trainer.model.named_parameters() if weight.grad is not None}
+        found[precision, finetune] = loss, named
     return found
 
 
 def test_two_processes_give_the_loss_and_gradients_of_one(tiny, tmp_path):
     expected = gradients(tiny)
     launch(__file__, tiny, tmp_path)
-    assert any(name.startswith("clip.visual") for name in expected["finetune=True"])
     for rank in (0, 1):
-        for name, found in torch.load(tmp_path / f"{rank}.pt").items():
-            largest = max(float(one.abs().max()) for key, one in expected[name].items() if key != "loss")
-            torch.testing.assert_close(found, expected[name], rtol=1e-3, atol=1e-4 * largest)
+        for (precision, finetune), (loss, found) in torch.load(tmp_path / f"{rank}.pt").items():
+            one_loss, one_gradients = expected[precision, finetune]
+            assert any(name.startswith("clip.visual") for name in found) == finetune
+            # An encoder in bf16 rounds each process's sum over its share to 8 bits, so the total differs in the last.
+            tolerance = 2**-6 if precision == "bf16" and finetune else 1e-4
+            largest = max(float(gradient.abs().max()) for gradient in one_gradients.values())
+            assert loss == pytest.approx(one_loss, rel=tolerance)
+            torch.testing.assert_close(found, one_gradients, rtol=1e-3, atol=tolerance * largest)
 
 
-@pytest.mark.parametrize("what", ["combiner", "compositor"])
-def test_the_train_command_leaves_its_weights_where_the_study_finds_them(tiny, what, monkeypatch):
-    command = Path(sys.executable).with_name("genecis-study")
-    printed = launch("--no_python", command, "train", what, "--preset", "test", "-p", "model", tiny, "-p", "seed", "77")
-    monkeypatch.setattr("genecis_study.core.loop.Loop.fit", None)
-    (path,) = train(what, "test", model=tiny, seed=77)
-    assert printed == f"{path}\n" and (
-        read_checkpoint(path).model == tiny if what == "combiner" else (path / "unet").is_dir()
-    )
+def test_the_train_command_leaves_its_weights_where_the_study_finds_them(tiny):
+    command = [Path(sys.executable).with_name("genecis-study"), "train", "combiner", "--preset", "test"]
+    printed = launch("--no_python", *command, "-p", "model", tiny, "-p", "seed", "77")
+    written = Path(printed.strip()).stat().st_mtime_ns
+    (path,) = train("combiner", "test", model=tiny, seed=77)
+    assert printed == f"{path}\n" and path.stat().st_mtime_ns == written and read_checkpoint(path).model == tiny
 
 
 if __name__ == "__main__":

@@ -8,30 +8,31 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from cells import run_notebook
 from hypothesis import given
 from hypothesis import strategies as st
 from torchmetrics.functional.retrieval import retrieval_average_precision, retrieval_hit_rate
 
 from genecis_study import InputError, compare, open_picture
 from genecis_study.backbones.features import Features
-from genecis_study.core.settings import make_settings
+from genecis_study.core.run import make_run
 from genecis_study.files.pictures import Picture
 from genecis_study.mining.scenes import render_scene
+from genecis_study.report.sections import read_sections
 from genecis_study.retrieval.benchmark import Query
 from genecis_study.retrieval.collections import read_collection
+from genecis_study.retrieval.data import RetrievalData
+from genecis_study.retrieval.fitted import fit_grounded
 from genecis_study.retrieval.methods import BASELINES, cosine_scores
 from genecis_study.retrieval.sentences import SharedGallery
 from genecis_study.retrieval.transfer import metric, outcomes, positive_ranks, submissions
-from genecis_study.study.contenders import record_transfer
-from genecis_study.study.report import verdicts
-from genecis_study.study.steps import Study
-from genecis_study.study.transfer_tables import transfer_table, write_submissions
 
 
 @given(st.integers(0, 10_000), st.integers(1, 12), st.sampled_from([1, 5, 10, 50]))
 def test_metrics_agree_with_torchmetrics(seed, count, k):
     rng = np.random.default_rng(seed)
-    scores, positives = rng.permutation(60) + 1.0, rng.choice(60, count, replace=False)
+    scores = rng.permutation(60) + 1.0
+    positives = rng.choice(60, count, replace=False)
     pair = torch.tensor(scores), torch.tensor(np.isin(np.arange(60), positives))
     ranks = positive_ranks(scores, positives)
     assert metric(f"R@{k}", ranks) == retrieval_hit_rate(*pair, top_k=k)
@@ -41,7 +42,8 @@ def test_metrics_agree_with_torchmetrics(seed, count, k):
 
 
 def test_a_shared_gallery_scores_as_separate_ones_do_and_copies_tie():
-    rng, everything = np.random.default_rng(0), np.arange(301)
+    rng = np.random.default_rng(0)
+    everything = np.arange(301)
     images, texts = rng.normal(size=(301, 512)).astype("f"), rng.normal(size=(7, 512)).astype("f")
     images[300] = images[3]
     shared, apart = (
@@ -61,10 +63,8 @@ class Oracle:
     """Ranks the reference first, then one wrong photo, then the right ones."""
 
     def __init__(self, collection):
-        self.questions, self.row = (
-            iter(collection.questions),
-            {name: row for row, name in enumerate(collection.gallery)},
-        )
+        self.questions = iter(collection.questions)
+        self.row = {name: row for row, name in enumerate(collection.gallery)}
 
     def score(self, pictures, queries):
         for query, question in zip(queries, self.questions, strict=False):
@@ -92,10 +92,12 @@ def test_cirr(real_data, tmp_path, tiny):
     paths = [path for split in folder.glob("image_splits/*") for path in json.loads(split.read_text()).values()]
     touch(folder / "img_raw", paths)
     val, test = read_collection("CIRR val", tmp_path), read_collection("CIRR test1", tmp_path)
-    assert (len(val.questions), len(val.gallery)) == (4181, 2297) and {len(one.subset) for one in val.questions} == {5}
+    assert (len(val.questions), len(val.gallery)) == (4181, 2297) and {
+        len(question.subset) for question in val.questions
+    } == {5}
     assert means(val) == {"R@1": 0, "R@5": 1, "R@10": 1, "R@50": 1, "Rs@1": 1, "Rs@2": 1, "Rs@3": 1}
     assert (
-        len(Features(tiny).encoder.tokenize([one.condition for one in [*val.questions, *test.questions]]))
+        len(Features(tiny).encoder.tokenize([question.condition for question in [*val.questions, *test.questions]]))
         == 4181 + 4148
     )
     files, first = submissions(test.name, outcomes(test, Oracle(test))), test.questions[0]
@@ -139,9 +141,9 @@ def test_fashioniq_keeps_the_reference_and_skips_blank_captions(real_data, tmp_p
         {f"{name}.png" for path in folder.glob("image_splits/*") for name in json.loads(path.read_text())},
     )
     kinds = [read_collection(f"FashionIQ {kind}", tmp_path) for kind in ("dress", "shirt", "toptee")]
-    assert [(len(one.questions), len(one.gallery)) for one in kinds] == [(2017, 3817), (2038, 6346), (1961, 5373)]
+    assert [(len(kind.questions), len(kind.gallery)) for kind in kinds] == [(2017, 3817), (2038, 6346), (1961, 5373)]
     assert kinds[1].questions[0].condition == "is solid white and is a lighter color"
-    assert all(one.condition == one.condition.strip() for kind in kinds for one in kind.questions)
+    assert all(question.condition == question.condition.strip() for kind in kinds for question in kind.questions)
     ranked = type(kinds[0])("", ("R@2", "R@3"), kinds[0].gallery, kinds[0].questions[:20], kinds[0].keeps_reference)
     assert means(ranked) == {"R@2": 0, "R@3": 1}
 
@@ -193,38 +195,48 @@ def cirr(tmp_path_factory):
 
 
 def test_every_method_is_scored_once_photos_are_supplied(cirr, tiny, tmp_path, capsys):
-    study = Study(make_settings("test", model=tiny, out=tmp_path, transfer=cirr))
-    record_transfer(study)
-    shown = transfer_table(study.settings)
-    assert list(shown) == ["Image only", "Text only", "Image + Text", "Combiner", "Grounded", "Combiner (supervised)"]
-    assert shown.index[0].startswith("CIRR val (4 queries, 6 photos)") and "not run" not in set(shown.iloc[0])
-    assert (
-        set(shown.iloc[1:].to_numpy().ravel()) == {"not run"} and "cannot read 1 conditions" in capsys.readouterr().err
-    )
-    assert len(write_submissions(study.settings)) == 2 * 6
-    assert verdicts(study.settings).query("kind == 'transfer'")["verdict"].str.contains("reproduced").tolist() == [
-        True,
-        True,
-        False,
-        False,
-    ]
+    run = run_notebook("09_transfer", model=tiny, out=tmp_path, transfer=cirr)["run"]
+    (section,) = read_sections(run)
+    (_, *methods), (heading, *cells), *others = section.rows
+    assert methods == ["Image only", "Text only", "Image + Text", "Combiner", "Grounded", "Combiner (supervised)"]
+    assert heading.startswith("CIRR val (4 queries, 6 photos)") and "not run" not in cells
+    assert {cell for _, *row in others for cell in row} == {"not run"}
+    assert f"the Combiner of the run {run.name}" in capsys.readouterr().out
+    assert len(list(run.run_dir.glob("submissions/*.json"))) == 2 * 6
+    assert [claim.finding is not None for claim in section.claims] == [True, True, False, False]
 
 
-def test_the_grounded_method_scores_a_shared_gallery_as_usual(album, tiny):
-    method, pictures = (
-        Study(make_settings("test", model=tiny)).grounded(),
-        [Picture(str(path)) for path in sorted(album.iterdir())],
+def test_the_notebook_uses_its_own_metric_and_an_edited_combiner(cirr, tiny, tmp_path):
+    given = {"model": tiny, "out": tmp_path, "transfer": cirr}
+    run_notebook(
+        "04_train_combiner", {"correction + gate * text + (1 - gate) * image": "0 * correction + text"}, **given
     )
+    records = run_notebook("09_transfer", **given)["records"]
+    found = {record.name: record.numbers["CIRR val"]["outcomes"] for record in records}
+    assert found["combiner (edited in 04)"] == found["text"] != found["combiner"]
+
+    records = run_notebook("09_transfer", {"float(ranks[0] <= k)": "float(ranks[0] > k)"}, **given)["records"]
+    misses = {record.name: record.numbers["CIRR val"]["outcomes"] for record in records}
+    assert misses["sum"] == found["sum"]
+    assert misses["sum (edited in 09)"]["R@1"] == [1 - hit for hit in found["sum"]["R@1"]]
+
+
+def test_the_grounded_method_scores_a_shared_gallery_as_usual(album, tiny, capsys):
+    method = fit_grounded(RetrievalData(make_run("test", model=tiny)))
+    pictures = [Picture(str(path)) for path in sorted(album.iterdir())]
     queries = [
         Query(n, text, np.arange(6)) for n, text in enumerate(["tree", "bus, no tree", "tree", "cat or dog", "red"])
     ]
-    found = SharedGallery(method.features, method.profile).score(pictures, queries)
+    found = SharedGallery(method).score(pictures, queries)
+    assert "cannot read 1 conditions" in capsys.readouterr().err
     assert not found.pop(3).any() and np.allclose(found, method.score(pictures, queries[:3] + queries[4:]), atol=1e-5)
 
 
 def test_a_user_s_function_is_compared_on_every_benchmark(cirr, tiny, tmp_path):
     def like_in_colour(reference, condition, candidates):
-        colours = np.array([open_picture(one).resize((1, 1)).getpixel((0, 0)) for one in [reference, *candidates]])
+        colours = np.array(
+            [open_picture(picture).resize((1, 1)).getpixel((0, 0)) for picture in [reference, *candidates]]
+        )
         return -np.abs(colours[1:] - colours[0]).sum(1)
 
     given = {"preset": "test", "model": tiny, "out": tmp_path, "transfer": cirr}

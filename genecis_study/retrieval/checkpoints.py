@@ -5,53 +5,108 @@
 # %% auto #0
 __all__ = ['Checkpoint', 'write_checkpoint', 'read_checkpoint']
 
-# %% ../../nbs/lib/retrieval/checkpoints.ipynb #0801e218
+# %% ../../nbs/lib/retrieval/checkpoints.ipynb #08479a18
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.errors import InputError
 from ..core.workspace import writing
 from .combiner import Combiner
 
-# %% ../../nbs/lib/retrieval/checkpoints.ipynb #980168da
+# %% ../../nbs/lib/retrieval/checkpoints.ipynb #8bd7540e
+type Head = Callable[[int, int], nn.Module]  # a class like `Combiner`, called with `dim` and `width`
+
+_PROBE_NUMBERS = 16  # how much of each answer is kept
+_PROBE_TOLERANCE = 1e-4  # above the rounding of another processor, and far below the effect of another `forward`
+
+
+def _probe(combiner: nn.Module, dim: int) -> Tensor:
+    """Ask `combiner` about two fixed pairs of features. Returns (2, `_PROBE_NUMBERS`) at most."""
+    image, text = torch.arange(4 * dim, dtype=torch.float64).square().sin().float().reshape(2, 2, dim)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)  # in case it draws random numbers even in evaluation mode
+        queries: Tensor = combiner(image, text)
+    return queries[:, :_PROBE_NUMBERS]
+
+
+def _build(head: Head, dim: int, width: int, weights: dict[str, Tensor]) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        combiner = head(dim, width)
+    combiner.load_state_dict(weights)
+    return combiner.eval()
+
+
+def _combiner_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix("combiner."): value for name, value in weights.items() if name.startswith("combiner.")}
+
+# %% ../../nbs/lib/retrieval/checkpoints.ipynb #c7665f3a
 _FORMAT = "genecis_study.combiner/1"
 
 
 class Checkpoint(NamedTuple):
-    """A trained Combiner and the encoder that it needs."""
+    """A trained Combiner, and the encoder that it needs."""
 
-    combiner: Combiner
+    combiner: nn.Module  # on the CPU, in evaluation mode
     model: str
-    revision: str
-    finetuned: bool
+    revision: str  # a hash of that model's weights
+    finetuned: bool  # whether the file also holds new weights for the model
 
 
-def write_checkpoint(state: dict[str, Tensor], model: str, revision: str, path: Path) -> None:
-    """Write the weights `state`, trained from the given `revision` of `model`."""
+def write_checkpoint(
+    path: Path, weights: dict[str, Tensor], *, model: str, revision: str, dim: int, width: int, head: Head = Combiner
+) -> None:
+    """Write the `weights` of a `head(dim, width)` that was trained on the given `revision` of `model`."""
+    probe = _probe(_build(head, dim, width, _combiner_weights(weights)), dim)
+    metadata = {
+        "format": _FORMAT,
+        "model": model,
+        "revision": revision,
+        "head": json.dumps({"dim": dim, "width": width, "probe": probe.tolist()}),
+    }
     with writing(path) as scratch:
-        tensors = {name: tensor.contiguous() for name, tensor in state.items()}
-        save_file(tensors, scratch, {"format": _FORMAT, "model": model, "revision": revision})
+        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, scratch, metadata)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """The checkpoint in the file `path`."""
+def _fitting_combiner(head: Head, weights: dict[str, Tensor], metadata: dict[str, str]) -> nn.Module | None:
+    """Load `weights` into a `head`. Returns None if they belong to another class."""
+    if "head" in metadata:
+        saved = json.loads(metadata["head"])
+    else:  # the entry is optional, and without it the layers are the stock ones
+        width, dim = weights["text_projection_layer.weight"].shape
+        saved = {"dim": dim, "width": width}
+    try:
+        combiner = _build(head, saved["dim"], saved["width"], weights)
+    except RuntimeError:  # torch's word for missing layers and other shapes
+        return None
+    if "probe" not in saved:
+        return combiner
+    answer = _probe(combiner, saved["dim"])
+    same = torch.allclose(answer, torch.tensor(saved["probe"]), rtol=_PROBE_TOLERANCE, atol=_PROBE_TOLERANCE)
+    return combiner if same else None
+
+
+def read_checkpoint(path: Path, head: Head = Combiner) -> Checkpoint:
+    """Read the checkpoint `path`. `head` must be the class that it was trained with."""
     try:
         with safe_open(path, "pt") as file:
-            about, names = file.metadata() or {}, file.keys()
-            if about.get("format") != _FORMAT:
-                raise InputError(f"{path} has the format {about.get('format')}, not {_FORMAT}.")
-            state = {name.removeprefix("combiner."): file.get_tensor(name) for name in names if name[:9] == "combiner."}
-        width, dim = state["text_projection_layer.weight"].shape
-        with torch.device("meta"):  # drawing random weights would take longer than reading the real ones
-            combiner = Combiner(dim, width)
-        combiner.load_state_dict(
-            {name: value.to(torch.float32, copy=True) for name, value in state.items()}, assign=True
-        )
-        return Checkpoint(combiner.eval(), about["model"], about["revision"], len(names) > len(state))
-    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != _FORMAT:
+                raise InputError(f"{path} has the format {metadata.get('format')}, not {_FORMAT}.")
+            names = file.keys()
+            weights = {name: file.get_tensor(name) for name in names if name.startswith("combiner.")}
+        combiner = _fitting_combiner(head, _combiner_weights(weights), metadata)
+        if combiner is None:
+            raise InputError(
+                f"{path} was trained with another Combiner class, such as one edited in 04_train_combiner. "
+                "Score it in 05_evaluate, or give its class: combiner_method(path, head=Combiner)."
+            )
+        return Checkpoint(combiner, metadata["model"], metadata["revision"], finetuned=len(names) > len(weights))
+    except (OSError, SafetensorError, KeyError, RuntimeError, json.JSONDecodeError) as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error}") from None

@@ -5,67 +5,86 @@
 # %% auto #0
 __all__ = ['make_method', 'evaluate']
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #7ed05333
-from collections.abc import Sequence
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #9ea6e15f
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..backbones.config import DEFAULT_MODEL
 from ..backbones.features import Features
-from ..core.checkout import project_dir
 from ..core.errors import InputError, note
-from ..core.settings import DEFAULT_MODEL
+from ..core.run import make_run
 from ..files.photos import Photos
-from ..mining.templates import read_templates
+from ..mining.templates import Template, read_templates
 from .benchmark import Benchmark, Method, Scorer, as_method, assemble, load_benchmark, locate
 from .grounded import grounded_method
 from .methods import BASELINES, LABELS, VectorMethod, combiner_method
 from .recall import recall
 from .released import import_released
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #d94cd3ff
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #46af8436
+def _last_checkpoint() -> Path:
+    checkpoints = make_run().out.glob("runs/*/combiner.safetensors")
+    trained = [path for path in checkpoints if not path.parent.name.startswith("test")]
+    if not trained:
+        raise InputError("No Combiner has been trained here. Run `genecis-study run`, or give --checkpoint.")
+    last = max(trained, key=lambda path: path.stat().st_mtime)
+    note(f"Using the Combiner {last}; --checkpoint chooses another.")
+    return last
+
+
 def make_method(
     name: str, features: Features, checkpoint: str | Path | None = None, profile: str | Path | None = None
 ) -> Method:
-    """The method called `name`, on `features`."""
+    """Make the method `name`. It runs on `features`, unless its `checkpoint` or `profile` is of another model."""
     if name in BASELINES:
         return VectorMethod(features, BASELINES[name])
+    if name == "combiner":
+        return combiner_method(checkpoint or _last_checkpoint(), features)
     if name == "grounded":
-        return grounded_method(profile, None if profile else features)
-    if name != "combiner":
-        raise InputError(f"There is no method '{name}'. Choose from {', '.join(LABELS)}.")
-    if not checkpoint:
-        trained = [
-            path
-            for path in project_dir().glob("runs/*/combiner.safetensors")
-            if not path.parent.name.startswith("test")
-        ]
-        if not trained:
-            raise InputError("No Combiner has been trained here. Run `genecis-study run`, or give --checkpoint.")
-        checkpoint = max(trained, key=lambda path: path.stat().st_mtime)
-        note(f"Using the Combiner {checkpoint}; --checkpoint chooses another.")
-    return combiner_method(Path(checkpoint).expanduser(), features)
+        return grounded_method(profile) if profile else grounded_method(features=features)
+    raise InputError(f"There is no method '{name}'. Choose from {', '.join(LABELS)}.")
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #4097d383
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #79091a6a
+def _status(benchmark: Benchmark) -> str:
+    if benchmark.absent:
+        return f"not run: {benchmark.absent}"
+    if benchmark.skipped:
+        return f"partial: {benchmark.skipped:,} templates skipped"
+    return "complete"
+
+
 def _row(benchmark: Benchmark, name: str, method: Method) -> dict[str, Any]:
     ranks = np.array(benchmark.ranks(method))
-    status = f"partial: {benchmark.skipped:,} templates skipped" if benchmark.skipped else "complete"
     row: dict[str, Any] = {"task": benchmark.task, "method": name, "n": len(ranks)}
     for k in (1, 2, 3):
-        value, *interval = recall(ranks <= k) if len(ranks) else (None,)
-        row |= {f"R@{k}": value, f"R@{k} interval": interval or None}
-    return row | {"status": f"not run: {benchmark.absent}" if benchmark.absent else status}
+        row |= {f"R@{k}": None, f"R@{k} interval": None}
+        if len(ranks):
+            estimate, low, high = recall(ranks <= k)
+            row |= {f"R@{k}": estimate, f"R@{k} interval": [low, high]}
+    return row | {"status": _status(benchmark)}
 
 
+def _readable_part(task: str, templates: list[Template], photos: Photos, features: Features) -> Benchmark:
+    """Make a benchmark of the `templates` whose photos are all there and readable."""
+    pictures = locate(task, templates, photos, allow_missing=True)
+    _, unreadable = features.encode(assemble(task, templates, pictures).pictures)
+    for cause in unreadable.values():
+        note(cause)
+    return assemble(task, templates, pictures, skip=unreadable)
+
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #611cdf1f
 def _paths(given: str | Path | Sequence[str | Path]) -> list[Path]:
-    return [Path(path).expanduser() for path in ([given] if isinstance(given, str | Path) else given)]
+    paths = [given] if isinstance(given, str | Path) else given
+    return [Path(path).expanduser() for path in paths]
 
 
 def evaluate(
     templates: str | Path | Sequence[str | Path],
     images: str | Path | Sequence[str | Path],
-    methods: Sequence[str] | dict[str, Method | Scorer] = tuple(BASELINES),
+    methods: Sequence[str] | Mapping[str, str | Method | Scorer] = tuple(BASELINES),
     model: str = DEFAULT_MODEL,
     checkpoint: str | Path | None = None,
     profile: str | Path | None = None,
@@ -73,24 +92,31 @@ def evaluate(
     backbone: str | Path | None = None,
     cluster: str | None = None,
 ) -> list[dict[str, Any]]:
-    """R@1, R@2 and R@3 in percent for each template file and method, with the photos under `images`."""
-    tasks, photos = [(path.stem, read_templates(path)) for path in _paths(templates)], Photos(_paths(images))
-    benchmarks = [] if skip_unreadable else [load_benchmark(task, found, photos) for task, found in tasks]
-    features = Features(model, cluster=cluster)
+    """Measure R@1, R@2 and R@3 in percent for each template file and method, with the photos under `images`.
+
+    `methods` lists the study's methods by their words, or maps any names to such words or to your own methods.
+    """
     if bool(backbone) != str(checkpoint).endswith(".pt"):
         raise InputError(
             "The authors' weights come as two .pt files: give the head as --checkpoint, and its --backbone."
         )
-    checkpoint = import_released(checkpoint, backbone, features) if checkpoint and backbone else checkpoint
-    if not isinstance(methods, dict):
-        methods = {
-            name: make_method(name, features, checkpoint, profile)
-            for name in ([methods] if isinstance(methods, str) else methods)
-        }
-    for task, found in tasks if skip_unreadable else []:
-        pictures = locate(task, found, photos, allow_missing=True)
-        _, unreadable = features.encode(assemble(task, found, pictures).pictures)
-        for cause in unreadable.values():
-            note(cause)
-        benchmarks.append(assemble(task, found, pictures, unreadable))
-    return [_row(benchmark, name, as_method(method)) for benchmark in benchmarks for name, method in methods.items()]
+    tasks = [(path.stem, read_templates(path)) for path in _paths(templates)]
+    photos = Photos(_paths(images))
+    if not skip_unreadable:
+        benchmarks = [load_benchmark(task, task_templates, photos) for task, task_templates in tasks]
+
+    features = Features(model, cluster=cluster)
+    if checkpoint and backbone:
+        checkpoint = import_released(checkpoint, backbone, features)
+    if isinstance(methods, str):
+        methods = [methods]
+    if not isinstance(methods, Mapping):
+        methods = {name: name for name in methods}
+    made = {
+        name: make_method(given, features, checkpoint, profile) if isinstance(given, str) else as_method(given)
+        for name, given in methods.items()
+    }
+
+    if skip_unreadable:
+        benchmarks = [_readable_part(task, task_templates, photos, features) for task, task_templates in tasks]
+    return [_row(benchmark, name, method) for benchmark in benchmarks for name, method in made.items()]

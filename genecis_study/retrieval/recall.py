@@ -13,7 +13,7 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.errors import InputError
 
-# %% ../../nbs/05_evaluate.ipynb #88de3ce7
+# %% ../../nbs/05_evaluate.ipynb #8d53eb40
 def check_scores(scores: Array) -> None:
     """Refuse `scores` that cannot be ranked."""
     if np.isnan(scores).any():
@@ -21,24 +21,29 @@ def check_scores(scores: Array) -> None:
 
 
 def target_rank(scores: Array, target: int) -> int:
-    """The rank, from 1, of the candidate at position `target`."""
+    """Find the rank, counted from 1, of the candidate at position `target`."""
     check_scores(scores)
     return int((scores >= scores[target]).sum())
 
-# %% ../../nbs/05_evaluate.ipynb #22c76fde
-_Z = 1.959964
+# %% ../../nbs/05_evaluate.ipynb #43c16066
+type Interval = tuple[float, float, float]  # an estimate, and its interval's lower and upper end
+
+_Z = 1.959964  # a normal variable is within this many standard deviations 95% of the time
 
 
-def recall(hits: Array) -> tuple[float, float, float]:
-    """The mean of `hits`, one for each template, with the ends of its interval, in percent."""
-    share, n = float(np.mean(hits)), np.size(hits)
-    centre, spread = share + _Z**2 / (2 * n), _Z * np.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
-    low, high = (float(np.clip((centre + sign * spread) / (1 + _Z**2 / n), 0, 1)) for sign in (-1, 1))
-    return 100 * share, 100 * low, 100 * high
+def recall(hits: Array) -> Interval:
+    """Estimate the share of `hits`, one for each template, in percent."""
+    share = float(np.mean(hits))
+    n = np.size(hits)
+    shrinkage = 1 + _Z**2 / n
+    centre = (share + _Z**2 / (2 * n)) / shrinkage
+    spread = _Z * float(np.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))) / shrinkage
+    return 100 * share, 100 * max(centre - spread, 0.0), 100 * min(centre + spread, 1.0)
 
-# %% ../../nbs/05_evaluate.ipynb #8054e658
-def mean_over_tasks(values: Sequence[Array]) -> tuple[float, float, float]:
-    """The mean of the tasks' means, with the ends of its 95% normal interval, in percent."""
+# %% ../../nbs/05_evaluate.ipynb #e34dbe11
+def mean_over_tasks(values: Sequence[Array]) -> Interval:
+    """Estimate the mean of the tasks' means, in percent, with its 95% normal interval."""
     mean = float(np.mean([task.mean() for task in values]))
-    spread = _Z * float(np.sqrt(sum(task.var() / max(len(task) - 1, 1) for task in values))) / len(values)
+    variances = [task.var() / max(len(task) - 1, 1) for task in values]  # of each task's mean
+    spread = _Z * float(np.sqrt(sum(variances))) / len(values)
     return 100 * mean, 100 * (mean - spread), 100 * (mean + spread)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['import_released']
 
-# %% ../../nbs/lib/retrieval/released.ipynb #7eb8cd48
+# %% ../../nbs/lib/retrieval/released.ipynb #11f8068a
 import pickle
 from pathlib import Path
 
@@ -14,59 +14,59 @@ from torch import Tensor
 
 from ..backbones.features import Features
 from ..core.errors import InputError
-from ..core.workspace import cache_dir, cached, fingerprint
+from ..core.steps import step
+from ..core.workspace import cache_dir, fingerprint
 from ..files.downloads import Source, fetch
-from ..files.pictures import Picture, content_keys
 from .checkpoints import write_checkpoint
 from .combiner import Combiner
 
-# %% ../../nbs/lib/retrieval/released.ipynb #38fa9a0e
-def _file(source: str | Path) -> Path:
-    if not str(source).startswith(("http://", "https://")):
-        return Path(source).expanduser()
-    return fetch(
-        Source(str(source), f"{fingerprint(source)}/{str(source).rpartition('/')[2]}"), cache_dir() / "downloads"
-    )
-
-
-def _state(path: Path) -> dict[str, Tensor]:
+# %% ../../nbs/lib/retrieval/released.ipynb #f407ddfa
+def _read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        weights = torch.load(path, map_location="cpu", weights_only=True)
         return {
             name.removeprefix("module."): value.float() if value.is_floating_point() else value
-            for name, value in state.items()
+            for name, value in weights.items()
         }
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except RuntimeError, EOFError, AttributeError, KeyError, IndexError, pickle.UnpicklingError:
         raise InputError(f"{path} is damaged, or is not a state dict of tensors alone.") from None
 
-
-def _fitting(path: Path, state: dict[str, Tensor], wanted: dict[str, Tensor], what: str) -> dict[str, Tensor]:
+# %% ../../nbs/lib/retrieval/released.ipynb #3262bbc1
+def _check_fit(path: Path, weights: dict[str, Tensor], wanted: dict[str, Tensor], network: str) -> None:
     for name, value in wanted.items():
-        if name not in state or state[name].shape != value.shape:
-            raise InputError(f"{path} does not fit {what}: it has no '{name}' of the shape {list(value.shape)}.")
-    return {name: state[name] for name in wanted}
+        if name not in weights or weights[name].shape != value.shape:
+            raise InputError(f"{path} does not fit {network}: it has no '{name}' of the shape {list(value.shape)}.")
+
+
+@step("released.safetensors")
+def _converted(out: Path, head: Path, backbone: Path, features: Features) -> None:
+    encoder = features.encoder
+    head_weights = _read_weights(head)
+    backbone_weights = _read_weights(backbone)
+
+    clip_layers = encoder.network.state_dict()
+    _check_fit(backbone, backbone_weights, clip_layers, f"the model {encoder.name} (choose another with --model)")
+    dim = features.texts(["photo"]).shape[1]
+    width = len(head_weights["text_projection_layer.weight"]) if "text_projection_layer.weight" in head_weights else 1
+    combiner_layers = Combiner(dim, width).state_dict()
+    _check_fit(head, head_weights, combiner_layers, f"a Combiner on {encoder.name}")
+
+    weights = {f"combiner.{name}": head_weights[name] for name in combiner_layers}
+    weights |= {f"clip.{name}": backbone_weights[name] for name in clip_layers}
+    write_checkpoint(out, weights, model=encoder.name, revision=encoder.revision, dim=dim, width=width)
+
+
+def _local_file(source: str | Path) -> Path:
+    """Download `source` if it is an address."""
+    address = str(source)
+    if not address.startswith(("http://", "https://")):
+        return Path(source).expanduser().absolute()
+    file_name = address.rpartition("/")[2]
+    return fetch(Source(address, f"{fingerprint(address)}/{file_name}"), cache_dir() / "downloads")
 
 
 def import_released(head: str | Path, backbone: str | Path, features: Features) -> Path:
-    """The checkpoint made of `head` and `backbone`, files or addresses, for the architecture of `features`."""
-    files, encoder = [_file(head), _file(backbone)], features.encoder
-
-    def convert(path: Path) -> None:
-        head_state, backbone_state = map(_state, files)
-        advice = f"the model {encoder.name} (choose another with --model)"
-        clip = _fitting(files[1], backbone_state, encoder.network.state_dict(), advice)
-        sized = Combiner(features.texts(["photo"]).shape[1], len(head_state.get("text_projection_layer.weight", [0])))
-        combiner = _fitting(files[0], head_state, sized.state_dict(), f"a Combiner on {encoder.name}")
-        state = {
-            f"{part}.{name}": value
-            for part, one in [("combiner", combiner), ("clip", clip)]
-            for name, value in one.items()
-        }
-        write_checkpoint(state, encoder.name, encoder.revision, path)
-
-    key = fingerprint(
-        content_keys(features.store, [Picture(str(path)) for path in files]), encoder.name, encoder.revision
-    )
-    return cached("released.safetensors", key, convert)
+    """Make a checkpoint of `head` and `backbone`, which are files or addresses, for the architecture of `features`."""
+    return _converted(_local_file(head), _local_file(backbone), features)

@@ -19,40 +19,46 @@ from ..files.pictures import Picture
 from ..files.tables import column_key, parse_json, read_rows, read_text
 from .examples import Examples
 
-# %% ../../nbs/lib/retrieval/supervised.ipynb #583ca7d2
-_ROLES = ["reference", "target", "condition"]
+# %% ../../nbs/lib/retrieval/supervised.ipynb #7b13befd
+_COLUMNS = ["reference", "target", "condition"]
+_CIRR_COLUMNS = {"target_hard": "target", "caption": "condition"}
 
 
 def read_triplet_table(path: Path) -> pd.DataFrame:
-    """The `reference`, `target` and `condition` of each row, as text."""
+    """Read the `reference`, `target` and `condition` of each row, as text."""
     try:
-        if path.suffix.lower() == ".parquet":
-            table = pd.read_parquet(path).rename(columns=column_key)
-        elif path.suffix.lower() == ".json":
-            rows = parse_json(read_text(path), path, parse_int=str, parse_float=str)
-            table = pd.DataFrame(rows).rename(columns={"target_hard": "target", "caption": "condition"})
-        else:
-            table = pd.DataFrame(read_rows(path, _ROLES))
-        return table[_ROLES].astype("str").fillna("")
+        match path.suffix.lower():
+            case ".parquet":
+                table = pd.read_parquet(path).rename(columns=column_key)
+            case ".json":
+                rows = parse_json(read_text(path), path, parse_int=str, parse_float=str)
+                table = pd.DataFrame(rows).rename(columns=_CIRR_COLUMNS)
+            case _:
+                table = pd.DataFrame(read_rows(path, _COLUMNS))
+        return table[_COLUMNS].astype("str").fillna("")
     except InputError:
         raise
     except (OSError, KeyError, ValueError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as rows of {', '.join(_ROLES)}: {error}") from None
+        raise InputError(f"Cannot read {path} as rows of {', '.join(_COLUMNS)}: {error}") from None
 
-
+# %% ../../nbs/lib/retrieval/supervised.ipynb #96f5c2fd
 def given_examples(path: Path, folder: Path, features: Features) -> Examples:
-    """The triplets of the table `path` that have a condition and readable photos under `folder`."""
-    table, photos = read_triplet_table(path), Photos([folder])
-    names = sorted({*table["reference"], *table["target"]})
-    found = {name: Picture(file) for name in names if name and (file := photos.find(name))}
+    """Make training examples of the table `path`, whose photos are under `folder`."""
+    table = read_triplet_table(path)
+    photos = Photos([folder])
+    names = sorted({*table["reference"], *table["target"]} - {""})
+    found = {name: Picture(file) for name in names if (file := photos.find(name))}
     _, unreadable = features.encode(list(found.values()))
-    usable = pd.Index([name for name, picture in found.items() if picture not in unreadable])
-    reference, target = usable.get_indexer(table["reference"]), usable.get_indexer(table["target"])
-    kept = (reference >= 0) & (target >= 0) & (table["condition"].str.strip() != "").to_numpy()
+    usable = {name: picture for name, picture in found.items() if picture not in unreadable}
+
+    kept = table["reference"].isin(usable) & table["target"].isin(usable) & (table["condition"].str.strip() != "")
     if not kept.all():
-        lacking = listed([name for name in names if name and name not in usable]) or "none"
+        lacking = listed([name for name in names if name not in usable]) or "none"
         note(f"Left out {(~kept).sum():,} triplets of {path} that lack a condition or a photo. Unusable: {lacking}.")
-    condition, texts = pd.factorize(table["condition"][kept])
-    return Examples(
-        [found[name] for name in usable], texts.tolist(), np.column_stack([reference[kept], target[kept], condition])
-    )
+    table = table[kept]
+
+    positions = pd.Index(list(usable))
+    references = positions.get_indexer(table["reference"])
+    targets = positions.get_indexer(table["target"])
+    conditions, texts = pd.factorize(table["condition"])
+    return Examples(list(usable.values()), texts.tolist(), np.column_stack([references, targets, conditions]))
