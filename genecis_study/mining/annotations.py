@@ -5,12 +5,10 @@
 # %% auto #0
 __all__ = ['Instance', 'Annotations', 'from_graphs', 'from_coco']
 
-# %% ../../nbs/lib/mining/annotations.ipynb #a47bed38
+# %% ../../nbs/lib/mining/annotations.ipynb #9a4b6abf
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import pandas as pd
 
 from ..core.errors import InputError
 from ..files.pictures import Box
@@ -18,7 +16,7 @@ from .concreteness import concreteness, head
 from .graphs import Graphs
 from .kinds import KIND_OF, standard_value
 
-# %% ../../nbs/lib/mining/annotations.ipynb #42013978
+# %% ../../nbs/lib/mining/annotations.ipynb #79bcc94d
 class Instance(NamedTuple):
     """An object with attributes."""
 
@@ -35,45 +33,64 @@ class Annotations(NamedTuple):
     objects: dict[str, frozenset[str]]
     instances: list[Instance]
 
-# %% ../../nbs/lib/mining/annotations.ipynb #e695091d
-def from_graphs(graphs: Graphs, min_concreteness: float = 4.5) -> Annotations:
-    """Annotations made of the concrete nouns and the attributes of a known kind in `graphs`."""
-    nouns: dict[str, set[str]] = defaultdict(set)
-    for image, entity in graphs.entities.itertuples(index=False):
-        if concreteness(head(entity)) >= min_concreteness:
-            nouns[image].add(head(entity))
-    mentions: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for image, entity, attribute in graphs.attributes.itertuples(index=False):
-        if standard_value(attribute) in KIND_OF and head(entity) in nouns.get(image, ()):
-            mentions[image].append((head(entity), standard_value(attribute)))
-    instances = []
-    for image, pairs in sorted(mentions.items()):
-        main = Counter(sorted(noun for noun, _ in pairs)).most_common(1)[0][0]
-        values = frozenset(value for noun, value in pairs if noun == main)
-        instances.append(Instance(image, None, main, values, frozenset(nouns[image])))
-    return Annotations({image: frozenset(found) for image, found in sorted(nouns.items())}, instances)
 
-# %% ../../nbs/lib/mining/annotations.ipynb #6b2c3218
+def _by_sorted_name(objects: dict[str, set[str]]) -> dict[str, frozenset[str]]:
+    return {image: frozenset(nouns) for image, nouns in sorted(objects.items())}
+
+# %% ../../nbs/lib/mining/annotations.ipynb #90275a08
+def from_graphs(graphs: Graphs, min_concreteness: float = 4.5) -> Annotations:
+    """Annotate photos with the concrete nouns in their `graphs`, and with the attributes whose kind is known."""
+    objects: dict[str, set[str]] = defaultdict(set)
+    for image, entity in graphs.entities.itertuples(index=False):
+        noun = head(entity)
+        if concreteness(noun) >= min_concreteness:
+            objects[image].add(noun)
+
+    descriptions: dict[str, list[tuple[str, str]]] = defaultdict(list)  # nouns with a value, by photo
+    for image, entity, attribute in graphs.attributes.itertuples(index=False):
+        noun = head(entity)
+        value = standard_value(attribute)
+        if value in KIND_OF and noun in objects.get(image, ()):
+            descriptions[image].append((noun, value))
+
+    instances = []
+    for image, described in sorted(descriptions.items()):
+        counts = Counter(noun for noun, _ in described)
+        main_noun = max(sorted(counts), key=counts.__getitem__)  # a tie goes to the first in the alphabet
+        values = frozenset(value for noun, value in described if noun == main_noun)
+        instances.append(Instance(image, None, main_noun, values, beside=frozenset(objects[image])))
+    return Annotations(_by_sorted_name(objects), instances)
+
+# %% ../../nbs/lib/mining/annotations.ipynb #0245bc65
+def _plain_name(category: str) -> str:
+    """Turn a panoptic category such as "sky-other-merged" into what a person would call it."""
+    return " ".join(word for word in category.lower().split("-") if word not in ("merged", "other", "stuff"))
+
+
+def _attribute_values(attributes: Any) -> frozenset[str]:
+    if isinstance(attributes, dict):
+        attributes = attributes.values()
+    elif isinstance(attributes, str):
+        attributes = [attributes]
+    return frozenset(standard_value(word.strip().lower()) for word in attributes if isinstance(word, str))
+
+
 def from_coco(coco: Any, source: Path) -> Annotations:
-    """Annotations from the parsed COCO-format file `source`."""
+    """Take the annotations from `coco`, which is the parsed contents of the file `source`."""
     objects: dict[str, set[str]] = defaultdict(set)
     instances = []
     try:
         images = {image["id"]: str(image["file_name"]) for image in coco["images"]}
-        names = {category["id"]: _spoken(category["name"]) for category in coco["categories"]}
+        nouns = {category["id"]: _plain_name(category["name"]) for category in coco["categories"]}
         for annotation in coco["annotations"]:
             image = images[annotation["image_id"]]
-            for segment in annotation.get("segments_info", [annotation]):
-                noun, given = names[segment["category_id"]], segment.get("attributes") or []
+            for segment in annotation.get("segments_info", [annotation]):  # a panoptic annotation holds several
+                noun = nouns[segment["category_id"]]
                 objects[image].add(noun)
-                words = given.values() if isinstance(given, dict) else [given] if isinstance(given, str) else given
-                if values := frozenset(standard_value(word.strip().lower()) for word in words if isinstance(word, str)):
+                if values := _attribute_values(segment.get("attributes") or []):
                     x, y, width, height = map(float, segment["bbox"])
-                    instances += [Instance(image, (x, y, width, height), noun, values)] * (min(width, height) >= 1)
+                    if min(width, height) >= 1:  # a smaller box cannot be cropped
+                        instances.append(Instance(image, (x, y, width, height), noun, values))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{source} is not in COCO's format: missing or malformed {error}.") from None
-    return Annotations({image: frozenset(found) for image, found in sorted(objects.items())}, instances)
-
-
-def _spoken(category: str) -> str:
-    return " ".join(word for word in category.lower().split("-") if word not in ("merged", "other", "stuff"))
+    return Annotations(_by_sorted_name(objects), instances)

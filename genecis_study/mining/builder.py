@@ -5,16 +5,11 @@
 # %% auto #0
 __all__ = ['build_templates', 'build']
 
-# %% ../../nbs/lib/mining/builder.ipynb #ab33c31d
+# %% ../../nbs/lib/mining/builder.ipynb #f08a91c1
 import random
-import re
-from collections import defaultdict
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
-import numpy as np
-from scipy.sparse import csr_array
 from tqdm import tqdm
 
 from ..core.errors import InputError, note
@@ -22,104 +17,30 @@ from ..core.workspace import fingerprint, writing
 from ..files.photos import Photos
 from ..files.pictures import Box, Picture, open_picture
 from ..files.tables import parse_json, read_text
-from .annotations import Annotations, Instance, from_coco, from_graphs
+from .annotations import Annotations, from_coco, from_graphs
+from .attribute_tasks import AttributeTasks
 from .corpus import Corpus, read_corpus
 from .graphs import scene_graphs
-from .kinds import KIND_OF
+from .object_tasks import ObjectTasks
 from .templates import TASKS, Entry, Template, write_templates
 
-# %% ../../nbs/lib/mining/builder.ipynb #d8bba277
-class _Scenes:
-    def __init__(self, objects: dict[str, frozenset[str]], distractors: tuple[int, int]) -> None:
-        self.images, self.objects, self.distractors = list(objects), list(objects.values()), distractors
-        self.showing: dict[str, list[int]] = defaultdict(list)
-        for image, nouns in enumerate(self.objects):
-            for noun in sorted(nouns):
-                self.showing[noun].append(image)
-        cells = [(image, column) for column, images in enumerate(self.showing.values()) for image in images]
-        rows, columns = np.array(cells, dtype=int).reshape(-1, 2).T
-        weights = np.log1p(len(objects) / np.bincount(columns))[columns]
-        weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-        self.vectors = csr_array((weights, (rows, columns)), shape=(len(objects), len(self.showing)))
-
-    def draw(self, rng: random.Random, focus: bool) -> Template | None:
-        reference, (n_similar, n_other) = rng.randrange(len(self.images)), self.distractors
-        similarity = self.vectors @ self.vectors[[reference]].toarray()[0]
-        nearest = np.argsort(-similarity, kind="stable")[: 2 * n_similar + 3].tolist()
-        similar = [image for image in nearest if image != reference and similarity[image] > 0]
-        if not similar:
-            return None
-        target, shown = rng.choice(similar), self.objects[reference]
-        options = sorted(self.objects[target] & shown if focus else self.objects[target] - shown)
-        if not options or len(self.objects[target] & shown) < 1 + focus:  # they must share more than the condition
-            return None
-        condition, half = rng.choice(options), np.median(similarity)
-        without = [image for image in similar if condition not in self.objects[image]]
-        others = [
-            image
-            for image in self.showing[condition]
-            if image not in nearest and (similarity[image] <= half or self.objects[image] & shown <= {condition})
-        ]
-        if len(without) < n_similar or len(others) < n_other:
-            return None
-        chosen = [reference, target, *rng.sample(without, n_similar), *rng.sample(others, n_other)]
-        first, second, *gallery = (_photo(self.images[image]) for image in chosen)
-        return Template(condition=condition, reference=first, target=second, gallery=gallery)
+# %% ../../nbs/lib/mining/builder.ipynb #21619511
+_PATIENCE = 1000  # draws in a row
 
 
-def _photo(name: str) -> Entry:
-    if name.isdigit():  # as a val_image_id it would be padded to COCO's twelve digits
-        return Entry(image_id=name)
-    return Entry(val_image_id=int(name[:12]) if re.fullmatch(r"[0-9]{12}\.jpg", name) else name)
-
-# %% ../../nbs/lib/mining/builder.ipynb #dab8c742
-def _of_kind(instance: Instance, kind: str | None) -> set[str]:
-    return {value for value in instance.values if KIND_OF.get(value) == kind}
-
-
-class _Instances:
-    def __init__(self, instances: list[Instance], distractors: tuple[int, int], whole: Callable[[str], Box]) -> None:
-        self.instances, self.distractors, self.whole = instances, distractors, whole
-        self.by_noun: dict[str, list[Instance]] = defaultdict(list)
-        self.by_value: dict[str, list[Instance]] = defaultdict(list)
-        for instance in instances:
-            self.by_noun[instance.noun].append(instance)
-            for value in instance.values:
-                self.by_value[value].append(instance)
-
-    def draw(self, rng: random.Random, focus: bool) -> Template | None:
-        target, (n_first, n_second) = rng.choice(self.instances), self.distractors
-        value = rng.choice(sorted(target.values))
-        kind = KIND_OF.get(value)
-        same = [
-            one for one in _some(self.by_noun[target.noun], rng) if one.image != target.image and _of_kind(one, kind)
-        ]
-        if focus:
-            values = _of_kind(target, kind)
-            alike = [one for one in same if _of_kind(one, kind) == values]
-            unlike = [one for one in same if not one.values & values]
-            if not kind or not alike or len(unlike) < n_first:
-                return None
-            return self._template(kind, rng.choice(alike), target, rng.sample(unlike, n_first))
-        without = [one for one in same if value not in one.values]
-        others = [one for one in _some(self.by_value[value], rng) if target.noun not in {one.noun, *one.beside}]
-        if len(without) <= n_second or len(others) < n_first:
-            return None
-        reference, *wrong_value = rng.sample(without, n_second + 1)
-        return self._template(value, reference, target, rng.sample(others, n_first) + wrong_value)
-
-    def _template(self, condition: str, *shown: Instance | list[Instance]) -> Template:
-        flat = [one for part in shown for one in (part if isinstance(part, list) else [part])]
-        first, second, *rest = (
-            Entry(image_id=one.image, instance_bbox=one.box or self.whole(one.image)) for one in flat
-        )
-        return Template(condition=condition, reference=first, target=second, gallery=rest)
+def _draw_distinct(source: AttributeTasks | ObjectTasks, focus: bool, n: int, rng: random.Random) -> list[Template]:
+    found: dict[tuple[Entry, str, Entry], Template] = {}
+    fruitless_draws = 0
+    while len(found) < n and fruitless_draws < _PATIENCE:
+        fruitless_draws += 1
+        if template := source.draw(rng, focus):
+            question = (template.reference, template.condition, template.target)
+            if question not in found:
+                found[question] = template
+                fruitless_draws = 0
+    return list(found.values())
 
 
-def _some(instances: list[Instance], rng: random.Random) -> list[Instance]:
-    return instances if len(instances) <= 500 else rng.sample(instances, 500)
-
-# %% ../../nbs/lib/mining/builder.ipynb #d75a8546
 def build_templates(
     annotations: Annotations,
     pictures: dict[str, Picture],
@@ -127,60 +48,66 @@ def build_templates(
     seed: int = 0,
     distractors: tuple[int, int] = (9, 5),
 ) -> dict[str, list[Template]]:
-    """Up to `n` templates for each task that `annotations` can fill. `pictures` give the size of a boxless photo."""
+    """Draw up to `n` templates for each task that `annotations` can fill.
+
+    `pictures` are opened only to learn the size of a photo whose instance has no box.
+    """
 
     @cache
-    def whole(image: str) -> Box:
-        return (0, 0, *open_picture(pictures[image]).size)
+    def whole_photo(image: str) -> Box:
+        width, height = open_picture(pictures[image]).size
+        return (0, 0, width, height)
 
-    sources: dict[str, _Instances | _Scenes] = {}
+    sources: dict[str, AttributeTasks | ObjectTasks] = {}
     if annotations.instances:
-        sources["attribute"] = _Instances(annotations.instances, distractors, whole)
+        sources["attribute"] = AttributeTasks(annotations.instances, distractors, whole_photo)
     if annotations.objects:
-        sources["object"] = _Scenes(annotations.objects, distractors)
-    draws = {
-        f"{verb}_{kind}": partial(source.draw, focus=verb == "focus")
-        for kind, source in sources.items()
-        for verb in ("focus", "change")
-    }
+        sources["object"] = ObjectTasks(annotations.objects, distractors)
     tasks = {}
-    for task in filter(draws.__contains__, TASKS):
-        rng, idle = random.Random(f"{seed} {task}"), 0
-        found: dict[tuple[Entry, str, Entry], Template] = {}
-        while len(found) < n and idle < 1000:
-            template, before = draws[task](rng), len(found)
-            if template:
-                found.setdefault((template.reference, template.condition, template.target), template)
-            idle = 0 if len(found) > before else idle + 1
-        if found:
-            tasks[task] = list(found.values())
-    return tasks
+    for task in TASKS:
+        verb, _, topic = task.partition("_")
+        if topic in sources:
+            rng = random.Random(f"{seed} {task}")
+            tasks[task] = _draw_distinct(sources[topic], verb == "focus", n, rng)
+    return {task: templates for task, templates in tasks.items() if templates}
 
-# %% ../../nbs/lib/mining/builder.ipynb #0e7b1576
-def _as_files(corpus: Corpus, folder: Path) -> Corpus:
+# %% ../../nbs/lib/mining/builder.ipynb #bd55ad51
+_COPIED_FROM_SHARDS = 5000  # photos
+_CHECKING_SIZE = 32  # pixels; a JPEG decodes much faster at a small size
+
+
+def _as_readable_files(corpus: Corpus, folder: Path) -> Corpus:
     in_shards = any(picture.span for picture in corpus.pictures.values())
-    names = (
-        random.Random(0).sample(list(corpus.pictures), min(len(corpus.pictures), 5000))
-        if in_shards
-        else corpus.pictures
-    )
-    files = {}
+    names = list(corpus.pictures)
+    if in_shards:
+        names = random.Random(0).sample(names, min(len(names), _COPIED_FROM_SHARDS))
+    new_names = {}
+    pictures = {}
     for name in tqdm(names, desc="Checking photos", unit="photo", delay=1):
         try:
-            image = open_picture(corpus.pictures[name], at_least=None if in_shards else 32)
+            image = open_picture(corpus.pictures[name], at_least=None if in_shards else _CHECKING_SIZE)
         except InputError as error:
             note(f"{error} It is left out.")
             continue
-        files[name] = (name, corpus.pictures[name])
         if in_shards:
             file = folder / f"{fingerprint(name)}.png"
             with writing(file) as scratch:
                 image.save(scratch, compress_level=1)
-            files[name] = (file.name, Picture(str(file)))
-    captions = corpus.only(files).captions
-    return Corpus(captions.assign(image=[files[name][0] for name in captions["image"]]), dict(files.values()))
+            new_names[name] = file.name
+            pictures[file.name] = Picture(str(file))
+        else:
+            new_names[name] = name
+            pictures[name] = corpus.pictures[name]
+    captions = corpus.only(new_names).captions
+    return Corpus(captions.assign(image=[new_names[name] for name in captions["image"]]), pictures)
 
 
+def _with_photos_in(folder: Path, annotations: Annotations) -> Annotations:
+    photos = Photos([folder])
+    objects = {image: nouns for image, nouns in annotations.objects.items() if photos.find(image)}
+    return Annotations(objects, [instance for instance in annotations.instances if instance.image in objects])
+
+# %% ../../nbs/lib/mining/builder.ipynb #07c8f8ad
 def build(
     source: str | Path,
     out: str | Path,
@@ -191,30 +118,32 @@ def build(
     image_column: str | None = None,
 ) -> list[Path]:
     """Write a template file for each task into `out`, from a caption corpus or COCO-format annotations."""
-    source, out, folder = (
-        Path(source).expanduser(),
-        Path(out).expanduser(),
-        Path(images).expanduser() if images else None,
-    )
-    if existing := [str(path) for task in TASKS if (path := Path(out, f"{task}.json")).exists()]:
-        raise InputError(f"{existing[0]} exists. Choose another folder, or remove its templates.")
-    coco = parse_json(read_text(source), source) if source.suffix.lower() == ".json" else None
-    if isinstance(coco, dict) and "categories" in coco:
-        annotations, pictures = from_coco(coco, source), {}
-        if folder:
-            photos = Photos([folder])
-            objects = {image: nouns for image, nouns in annotations.objects.items() if photos.find(image)}
-            annotations = Annotations(objects, [one for one in annotations.instances if one.image in objects])
+    source = Path(source).expanduser()
+    out = Path(out).expanduser()
+    photo_folder = Path(images).expanduser() if images else None
+    files = {task: out / f"{task}.json" for task in TASKS}
+    for file in files.values():
+        if file.exists():
+            raise InputError(f"{file} exists. Choose another folder, or remove its templates.")
+
+    parsed = parse_json(read_text(source), source) if source.suffix.lower() == ".json" else None
+    if isinstance(parsed, dict) and "categories" in parsed:
+        annotations = from_coco(parsed, source)
+        if photo_folder:
+            annotations = _with_photos_in(photo_folder, annotations)
+        pictures = {}
     else:
-        corpus = read_corpus(source, folder, caption_column, image_column)
-        corpus = _as_files(corpus, Path(out, "images"))
-        annotations, pictures = from_graphs(scene_graphs(corpus.captions)), corpus.pictures
+        corpus = read_corpus(source, photo_folder, caption_column, image_column)
+        corpus = _as_readable_files(corpus, out / "images")
+        annotations = from_graphs(scene_graphs(corpus.captions))
+        pictures = corpus.pictures
         note("These answers come from captions, so they are noisy: a distractor may show what its captions omit.")
+
     tasks = build_templates(annotations, pictures, n, seed)
     if not tasks:
         raise InputError(f"{source} yields no template: too few of its photos share objects or attributes.")
     for task in TASKS:
         note(f"{task}: {len(tasks.get(task, [])):,} templates")
-        if task in tasks:
-            write_templates(tasks[task], Path(out, f"{task}.json"))
-    return [Path(out, f"{task}.json") for task in tasks]
+    for task, templates in tasks.items():
+        write_templates(templates, files[task])
+    return [files[task] for task in tasks]

@@ -24,118 +24,142 @@ from .captions import CHUNK, table_chunks
 from .shards import read_shards
 from .workers import MAX_CAPTION_CHARS
 
-# %% ../../nbs/lib/mining/corpus.ipynb #8681d8f5
-_TABLES = frozenset({".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt", ".token"})
+# %% ../../nbs/lib/mining/corpus.ipynb #0e276b55
+_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt", ".token"})
 
 
 def in_chunks(captions: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """`captions` in at least one piece of at most `CHUNK` rows."""
-    return (captions[start : start + CHUNK] for start in range(0, max(len(captions), 1), CHUNK))
+    """Cut `captions` into pieces of at most `CHUNK` rows. An empty table gives one empty piece."""
+    for start in range(0, max(len(captions), 1), CHUNK):
+        yield captions[start : start + CHUNK]
 
 
-def _chunks(source: Path, caption_column: str | None, image_column: str | None) -> Iterator[pd.DataFrame]:
+def _only_table(folder: Path) -> Path:
+    tables = find_files(folder, _TABLE_SUFFIXES)
+    if len(tables) != 1:
+        found = f"it holds {listed(list(tables))}. Name the one to use" if tables else "it holds neither"
+        raise InputError(f"{folder} should hold .tar shards or one caption table, but {found}.")
+    (path,) = tables.values()
+    return Path(path)
+
+
+def _read_chunks(source: Path, caption_column: str | None, image_column: str | None) -> Iterator[pd.DataFrame]:
     if not source.exists():
         raise InputError(f"The captions {source} do not exist.")
     if source.suffix.lower() == ".tar":
         return in_chunks(read_shards([source]))
-    if source.is_dir():
-        if shards := find_files(source, frozenset({".tar"})):
-            return in_chunks(read_shards([Path(path) for path in shards.values()]))
-        tables = find_files(source, _TABLES)
-        if len(tables) != 1:
-            found = f"it holds {listed(list(tables))}. Name the one to use" if tables else "it holds neither"
-            raise InputError(f"{source} should hold .tar shards or one caption table, but {found}.")
-        source = Path(*tables.values())
-    return table_chunks(source, caption_column, image_column)
+    if not source.is_dir():
+        return table_chunks(source, caption_column, image_column)
+    if shards := find_files(source, frozenset({".tar"})):
+        return in_chunks(read_shards([Path(path) for path in shards.values()]))
+    return table_chunks(_only_table(source), caption_column, image_column)
+
+# %% ../../nbs/lib/mining/corpus.ipynb #0b2a7564
+_KEPT_IN_MEMORY = 2**24  # bytes of waiting chunks; more go to a file
 
 
-def _named(chunks: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.DataFrame]:
-    read = kept = 0
+def _with_image_names(chunks: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.DataFrame]:
+    n_read = 0
+    n_kept = 0
     for chunk in chunks:
-        yield (part := chunk[chunk["image"] != ""])
-        read, kept = read + len(chunk), kept + len(part)
-    if not kept:
-        lacks = "no image names. Add an 'image' column, or choose one with --image-column"
-        raise InputError(f"{source} has {lacks if read else 'no captions'}.")
-    if kept < read:
-        note(f"Left out {read - kept:,} captions that name no image.")
+        named = chunk[chunk["image"] != ""]
+        n_read += len(chunk)
+        n_kept += len(named)
+        yield named
+    if not n_read:
+        raise InputError(f"{source} has no captions.")
+    if not n_kept:
+        raise InputError(f"{source} has no image names. Add an 'image' column, or choose one with --image-column.")
+    if n_kept < n_read:
+        note(f"Left out {n_read - n_kept:,} captions that name no image.")
+
+
+def _check_lengths(captions: pd.Series, source: Path) -> None:
+    too_long = captions[captions.str.len() > MAX_CAPTION_CHARS]
+    if len(too_long):
+        start = too_long.iloc[0][:40]
+        raise InputError(f"In {source}, the caption {start!r}… is over the limit of {MAX_CAPTION_CHARS:,} characters.")
 
 
 def caption_chunks(
     source: Path, caption_column: str | None = None, image_column: str | None = None, named: bool = False
 ) -> Iterator[pd.DataFrame]:
-    """The `image` and `caption` of each caption in `source`, in pieces; with `named`, of those that have an image.
-
-    The pieces wait on disk until all are read, so a fault in the last line is reported before work on the first.
-    """
-    chunks = _chunks(source.expanduser(), caption_column, image_column)
-    with tempfile.SpooledTemporaryFile(2**24, dir=str(cache_dir())) as waiting:
-        count = 0
-        for chunk in _named(chunks, source) if named else chunks:
-            if (long := chunk["caption"].str.len().to_numpy() > MAX_CAPTION_CHARS).any():
-                start = chunk["caption"].iloc[long.argmax()][:40]
-                raise InputError(
-                    f"In {source}, the caption {start!r}… is over the limit of {MAX_CAPTION_CHARS:,} characters."
-                )
+    """Yield the captions in `source` as tables of `image` and `caption`. With `named`, each must have an image."""
+    chunks = _read_chunks(source.expanduser(), caption_column, image_column)
+    if named:
+        chunks = _with_image_names(chunks, source)
+    with tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY, dir=str(cache_dir())) as waiting:
+        n_chunks = 0
+        for chunk in chunks:
+            _check_lengths(chunk["caption"], source)
             pickle.dump(chunk, waiting)
-            count += 1
+            n_chunks += 1
         waiting.seek(0)
-        yield from (pickle.load(waiting) for _ in range(count))
+        for _ in range(n_chunks):
+            yield pickle.load(waiting)
 
 
 def read_captions(
     source: Path, caption_column: str | None = None, image_column: str | None = None, named: bool = False
 ) -> pd.DataFrame:
-    """The same as one table."""
+    """Read all of `caption_chunks` into one table."""
     return pd.concat(caption_chunks(source, caption_column, image_column, named), ignore_index=True)
 
-# %% ../../nbs/lib/mining/corpus.ipynb #faab6d7a
+# %% ../../nbs/lib/mining/corpus.ipynb #1ce6b9cd
 @dataclass(frozen=True)
 class Corpus:
     """Captions, and the photo for each image name."""
 
-    captions: pd.DataFrame
+    captions: pd.DataFrame  # image, caption
     pictures: dict[str, Picture]
 
     def only(self, images: Collection[str]) -> Corpus:
-        """The part of the corpus that shows `images`."""
+        """Take the part of the corpus that shows `images`."""
         kept = set(images)
+        captions = self.captions[self.captions["image"].isin(kept)].reset_index(drop=True)
         pictures = {name: picture for name, picture in self.pictures.items() if name in kept}
-        return Corpus(self.captions[self.captions["image"].isin(kept)].reset_index(drop=True), pictures)
+        return Corpus(captions, pictures)
 
 
 def read_corpus(
     source: Path, photos: Path | None = None, caption_column: str | None = None, image_column: str | None = None
 ) -> Corpus:
-    """The captions of `source` with their photos, which lie in the shards, under `photos` or beside the table."""
+    """Read the captions of `source` and find their photos: in the shards, under `photos`, or beside the table."""
     captions = read_captions(source, caption_column, image_column, named=True)
     if "shard" in captions:
         rows = captions[["image", "shard", "offset", "length"]].itertuples(index=False)
         pictures = {name: Picture(shard, span=(offset, length)) for name, shard, offset, length in rows}
         return Corpus(captions[["image", "caption"]], pictures)
+
     folder = photos or (source if source.is_dir() else source.parent)
-    index = Photos([folder])
-    paths = {name: index.find(name) for name in captions["image"].unique()}
-    corpus = Corpus(captions, {name: Picture(path) for name, path in paths.items() if path})
+    available = Photos([folder])
+    paths = {name: available.find(name) for name in captions["image"].unique()}
+    pictures = {name: Picture(path) for name, path in paths.items() if path}
     missing = [name for name, path in paths.items() if not path]
-    if not corpus.pictures:
+    if not pictures:
         raise InputError(f"None of the photos that {source} names ({listed(missing, 2)}) is under {folder}.")
-    corpus = corpus.only(corpus.pictures)
+    corpus = Corpus(captions, pictures).only(pictures)
     if missing:
         note(f"Left out {len(captions) - len(corpus.captions):,} captions whose photo is missing: {listed(missing)}.")
     return corpus
 
-# %% ../../nbs/lib/mining/corpus.ipynb #529b7226
+# %% ../../nbs/lib/mining/corpus.ipynb #e4aa74a6
+_HELD_OUT_ONE_IN = 7  # as in Flickr8k's own split, of 1,000 photos beside 6,000
+_MOST_HELD_OUT = 5000  # they are encoded again for each validation of a fine-tuned model
+
+
 def by_hash(images: Collection[str]) -> list[str]:
-    """`images` in an order that looks random and never changes."""
+    """Sort `images` into an order that looks random and never changes."""
     return sorted(images, key=lambda name: hashlib.sha256(name.encode()).digest())
 
 
 def held_out_images(images: Collection[str], listing: Path | None = None) -> set[str]:
-    """The `images` named in the file `listing`, one a line, or else one in seven of them and 5,000 at most."""
+    """Choose the `images` that the file `listing` names, one on each line, or else one in seven of them."""
     if listing is None:
-        return set(by_hash(images)[: min(len(images) // 7, 5000)])
-    chosen = {line.strip() for line in read_text(listing).split("\n")}.intersection(images)
+        count = min(len(images) // _HELD_OUT_ONE_IN, _MOST_HELD_OUT)
+        return set(by_hash(images)[:count])
+    named = {line.strip() for line in read_text(listing).split("\n")}
+    chosen = named.intersection(images)
     if not chosen:
         raise InputError(f"{listing} names none of the corpus's photos.")
     return chosen

@@ -5,35 +5,38 @@
 # %% auto #0
 __all__ = ['KINDS', 'KIND_OF', 'standard_value']
 
-# %% ../../nbs/lib/mining/kinds.ipynb #c74d006f
-KINDS = {
-    kind: tuple(values.split())
-    for kind, values in {
-        "color": "black white gray brown tan beige red orange yellow green blue purple pink silver gold",
-        "material": "wooden metal plastic glass stone brick concrete leather paper cardboard ceramic wool denim rubber",
-        "pattern": "plain striped spotted plaid checkered floral camouflage",
-        "shape": "round square rectangular triangular oval curved straight pointed flat",
-        "size": "large small tall short long thin wide narrow",
-        "texture": "smooth rough fluffy furry shiny soft rocky sandy grassy",
-        "age": "young old new vintage modern ancient",
-        "weather": "sunny cloudy rainy snowy foggy stormy",
-        "state": "wet dry clean dirty open closed empty full broken",
-    }.items()
+# %% ../../nbs/lib/mining/kinds.ipynb #b52c9c40
+_VALUES = {
+    "color": "black white gray brown tan beige red orange yellow green blue purple pink silver gold",
+    "material": "wooden metal plastic glass stone brick concrete leather paper cardboard ceramic wool denim rubber",
+    "pattern": "plain striped spotted plaid checkered floral camouflage",
+    "shape": "round square rectangular triangular oval curved straight pointed flat",
+    "size": "large small tall short long thin wide narrow",
+    "texture": "smooth rough fluffy furry shiny soft rocky sandy grassy",
+    "age": "young old new vintage modern ancient",
+    "weather": "sunny cloudy rainy snowy foggy stormy",
+    "state": "wet dry clean dirty open closed empty full broken",
 }
+KINDS = {kind: tuple(values.split()) for kind, values in _VALUES.items()}
 KIND_OF = {value: kind for kind, values in KINDS.items() for value in values}
 
-# %% ../../nbs/lib/mining/kinds.ipynb #7b55c4ac
-_SAME = {
+# %% ../../nbs/lib/mining/kinds.ipynb #ff2d449e
+_SYNONYMS = {
     "grey": "gray",
     "golden": "gold",
     "wood": "wooden",
     "metallic": "metal",
     "steel": "metal",
     "checked": "checkered",
+    "big": "large",
+    "huge": "large",
+    "giant": "large",
+    "little": "small",
+    "tiny": "small",
+    "elderly": "old",
 }
-_SAME |= {"big": "large", "huge": "large", "giant": "large", "little": "small", "tiny": "small", "elderly": "old"}
 
 
 def standard_value(value: str) -> str:
-    """The usual word for an attribute value."""
-    return _SAME.get(value, value)
+    """Give the usual word for an attribute value."""
+    return _SYNONYMS.get(value, value)

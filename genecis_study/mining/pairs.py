@@ -53,7 +53,7 @@ class Relations:
 
 type PairRule = Callable[[Relations, Relations], Array]  # from references and targets to the pairs to keep
 
-# %% ../../nbs/lib/mining/pairs.ipynb #7dd5b200
+# %% ../../nbs/lib/mining/pairs.ipynb #404898e8
 _SUBJECT_STRIDE = 100 * RATING_SCALE  # wider than the range of any sum of ratings
 
 
@@ -86,7 +86,8 @@ class Candidates:
         self.n_target_rows = self.starts[end] - self.starts[self.first] - np.where(self.includes_itself, self.sizes, 0)
         self.n_pairs = int(self.sizes @ self.n_target_rows)
 
-        # The chance of drawing this group with any one other: a subject by its photos, one of its relations, another object.
+        # The chance of drawing this group with any one other: first a subject by its photos, then one of its
+        # relations, then one of its other objects.
         share_of_subject = self.sizes / (self.starts[end] - self.starts[begin])
         other_objects = np.maximum(end - begin - 1, 1)
         self.chance = facts.n_photos[subject] * share_of_subject / other_objects

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CAPTION_CHARS', 'check_captions', 'run_parser']
 
-# %% ../../nbs/lib/mining/workers.ipynb #4c5c9f4a
+# %% ../../nbs/lib/mining/workers.ipynb #e12c6e20
 import multiprocessing
 import sys
 from collections import Counter, deque
@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from ..core.cluster import spread
 from ..core.errors import InputError
-from .linking import SceneGraph
+from .mentions import SceneGraph
 from .tagger import model_folder
 
 # %% ../../nbs/lib/mining/workers.ipynb #be5a1c01
