@@ -1,127 +1,163 @@
-"""Compositing baselines and their metrics."""
+"""Judging ObjectStitch: the exact scores, the baselines, and the folders that other methods join by."""
 
 import numpy as np
 import pytest
-import scipy.linalg
-import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
+import genecis_study
 from genecis_study import InputError, compose_batch
-from genecis_study.backbones.features import Features
-from genecis_study.core.settings import make_settings
-from genecis_study.files.pictures import Picture
-from genecis_study.stitch import metrics
-from genecis_study.stitch.captioning import Blip
-from genecis_study.stitch.poisson import blended, without_object
-from genecis_study.study.comparison import record_comparison
-from genecis_study.study.stitch_tables import comparison_table
-from genecis_study.study.stitching import Stitching
+from genecis_study.core.records import load_records
+from genecis_study.core.run import make_run
+from genecis_study.files.pictures import open_picture
+from genecis_study.report.sections import read_sections
+from genecis_study.stitch import ablations, world
+from genecis_study.stitch.baselines import SDEDIT_NOISE, caption_driven, comparison_table, metric_claims, poisson
+from genecis_study.stitch.comparison import Comparer
+from genecis_study.stitch.folders import shipped_folder
+from genecis_study.stitch.known_cases import composites, rendered_cases
+from genecis_study.stitch.scores import copy_paste, outline_and_colour, recognise, score, score_case
+from genecis_study.stitch.scoring_data import Model, ScoringData
+from genecis_study.survey.trials import read_trials
 
 
-def test_poisson_blending_is_the_fixed_point_of_jacobi_s_iteration():
-    rng, inside = np.random.default_rng(0), np.zeros((12, 14, 1), bool)
-    source, background = (
-        rng.integers(100, 150, (12, 14, 3)).astype(float),
-        rng.integers(60, 120, (12, 14, 3)).astype(float),
-    )
-    inside[1:-1, 1:-1], result = True, background
-
-    def around(values):
-        return sum(np.roll(values, step, axis) for step in (-1, 1) for axis in (0, 1))
-
-    for _ in range(2000):
-        result = np.where(inside, (around(result) + 4 * source - around(source)) / 4, background)
-    found = blended(
-        Image.fromarray(np.uint8(background)), Image.fromarray(np.uint8(source)).convert("RGBA"), (0, 0, 14, 12)
-    )
-    assert np.abs(np.asarray(found)[..., :3] - result).max() <= 0.51
-
-
-def test_a_test_background_keeps_nothing_of_its_object():
-    photo = Image.new("RGBA", (30, 30), (10, 90, 10, 0))
-    photo.paste((255, 0, 0, 255), (0, 10, 12, 20))
-    assert without_object(photo).getcolors() == [(900, (10, 90, 10))]
-
-
-def test_the_frechet_distance_is_the_textbook_one():
+def test_the_rule_names_what_is_drawn_and_not_what_was_asked_for():
     rng = np.random.default_rng(0)
-    one, other = rng.normal(size=(40, 6)), rng.normal(1, 2, (50, 6))
-    a, b = np.cov(one.T), np.cov(other.T)
-    expected = np.square(one.mean(0) - other.mean(0)).sum() + np.trace(a + b - 2 * scipy.linalg.sqrtm(a @ b).real)
-    assert metrics.frechet(one, other) == pytest.approx(expected)
+    scene = world.random_scene(rng)
+    for thing in [*world.things()[::7], None]:
+        noisy = rng.normal(world.render(scene, thing), 10).clip(0, 255).astype(np.uint8)
+        assert recognise(Image.fromarray(noisy), scene) == thing
 
 
-def test_fid_and_lpips_run_once_their_weights_are_at_hand(album, tiny, tmp_path, monkeypatch):
-    from torch_fidelity import feature_extractor_inceptionv3 as inception
-    from torchvision.models import alexnet
-
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    pictures, clip = [Picture(str(path)) for path in sorted(album.iterdir())], Features(tiny)
-    found = metrics.image_metrics(pictures[:2], pictures[1:3], ["a", "b"], clip, fetch=False)
-    assert found["FID"] is found["LPIPS"] is None and max(found["DINOv2 identity"]) < 99
-    with monkeypatch.context() as patch:  # random weights under the real names
-        patch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: {})
-        patch.setattr(inception.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
-        networks = {"FID": inception.FeatureExtractorInceptionV3("random", ["2048"]), "LPIPS": alexnet()}
-    (tmp_path / "hub" / "checkpoints").mkdir(parents=True)
-    for name, network in networks.items():
-        torch.save(network.state_dict(), tmp_path / "hub" / "checkpoints" / metrics._WEIGHTS[name].rpartition("/")[2])
-    found = metrics.image_metrics(pictures[:2], [pictures[0], pictures[2]], ["a", "b"], clip, fetch=False)
-    assert np.isfinite(found["FID"]) and found["LPIPS"][0] == 0 < found["LPIPS"][1]
-    assert [found[name][0] for name in ("CLIP image score", "DINOv2 identity")] == pytest.approx([100, 100])
+def test_outline_and_colour_on_two_bars():
+    empty = np.zeros((4, 8, 3))
+    true = empty.copy()
+    true[:, :4] = (100, 100, 100)
+    drawn = empty.copy()
+    drawn[:, 2:6] = (103, 104, 100)
+    assert outline_and_colour(drawn, true, empty) == pytest.approx((100 * 2 / 6, 5))
+    assert outline_and_colour(empty, true, empty) == pytest.approx((0, 100 * 3**0.5))
 
 
-@pytest.fixture(scope="module")
-def blip(tmp_path_factory):
-    """A BLIP folder with small random weights."""
-    from transformers import BertTokenizer, BlipConfig, BlipForConditionalGeneration, BlipImageProcessor, BlipProcessor
+def test_each_score_answers_to_its_own_fault():
+    case = rendered_cases("validation", 2).cases[0]
 
-    folder, words = tmp_path_factory.mktemp("blip"), ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "dog", "car", "red"]
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = sizes | {"vocab_size": 8, "encoder_hidden_size": 16, "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3}
-    torch.manual_seed(0)
-    network = BlipForConditionalGeneration(BlipConfig(text_config=text, vision_config=sizes | {"image_size": 32}))
-    network.text_decoder.cls.predictions.bias.data[5] = 50  # it says "dog"
-    network.save_pretrained(folder)
-    tokenizer = BertTokenizer({word: number for number, word in enumerate(words)})
-    BlipProcessor(BlipImageProcessor(size={"height": 32, "width": 32}), tokenizer).save_pretrained(folder)
-    return str(folder)
+    def faults(picture):
+        scores = score_case(case, picture)
+        perfect = {"error": 0, "right": True, "outline": 100, "colour": 0, "shadow": 0, "changed outside": 0}
+        return {name for name, value in perfect.items() if abs(scores[name] - value) > 0.9}
 
-
-def test_blip_captions_and_never_falls_back(blip, album, tmp_path):
-    assert set(Blip(blip)([Picture(str(album / "0.png"))])[0].split()) == {"dog"}
-    with pytest.raises(InputError, match="captioner to nearest"):
-        Blip(str(tmp_path))([Picture(str(album / "0.png"))])
+    truth = open_picture(case.truth)
+    assert faults(truth) == set()
+    assert faults(world.render(case.scene, case.thing, shadow=False)) - {"error", "outline", "colour"} == {"shadow"}
+    scratched = truth.copy()
+    ImageDraw.Draw(scratched).line((0, 0, 4, 0), "black")
+    assert faults(scratched) == {"changed outside"} and score_case(case, scratched)["changed outside"] == 5
+    other = case.thing._replace(colour="white" if case.thing.colour != "white" else "red")
+    assert {"right", "colour"} <= faults(world.render(case.scene, other)) <= {"right", "colour", "outline", "error"}
 
 
-def test_an_outside_method_joins_by_its_folder(tiny, blip, tmp_path):
-    first = Stitching(make_settings("test", model=tiny, out=tmp_path, captioner=blip))
-    record_comparison(first)
-    assert "SDEdit (small generator; BLIP captions), crop" in comparison_table(first.settings).index
-    inputs, perfect = first.settings.run_dir / "compositing" / "inputs", tmp_path / "Perfect"
+def test_the_pasting_baselines_on_a_flat_tile():
+    wall = Image.new("RGB", (20, 20), "navy")
+    tile = Image.new("RGBA", (4, 2), "gold")
+    expected = wall.copy()
+    expected.paste("gold", (6, 10, 14, 14))
+    assert copy_paste(wall, tile, (6, 6, 14, 14)) == expected
+    assert poisson(wall, tile, (6, 6, 14, 14)) == wall, "a flat object has no gradients to keep"
+
+
+def test_the_caption_baseline_never_looks_at_the_object_and_sdedit_does():
+    first, second = world.world_cases("validation", 2)
+    model = Model(shipped_folder("pretrain"))
+
+    def with_each_object(compositor):
+        return [compositor(first.background, case.cutout, first.box) for case in (first, second)]
+
+    told, told_again = with_each_object(caption_driven(model, lambda _: "a green cactus"))
+    assert told == told_again and recognise(told, first.scene) == ("cactus", "green")
+    edited, edited_again = with_each_object(caption_driven(model, lambda _: "a green cactus", SDEDIT_NOISE))
+    assert edited != edited_again
+
+
+def test_the_stored_ablations_are_those_of_the_shipped_weights():
+    stored = {record.name: record for record in ablations.stored_ablations()}
+    assert tuple(stored) == ablations.ABLATIONS
+    assert len({record.parameters["weights"] for record in stored.values()}) == len(stored)
+    cases = rendered_cases("test", 3).cases
+    for name, stage in [(ablations.COMPLETE, "generator"), (ablations.NO_GENERATOR_TUNING, "adaptor")]:
+        assert stored[name].parameters["weights"] == ablations.weights_hash(shipped_folder(stage))
+        again = score(cases, Model(shipped_folder(stage)).compositor())
+        for score_name, values in again.items():  # bf16 and fp32 draw slightly different pictures
+            assert values == pytest.approx(stored[name].numbers[score_name][:3], rel=0.15, abs=0.5), score_name
+
+
+def test_a_model_that_cannot_be_scored_is_named(tmp_path):
+    with pytest.raises(InputError, match="is not the folder of a model"):
+        ScoringData(make_run("test", compositor=tmp_path)).models  # noqa: B018
+    with pytest.raises(InputError, match="set the parameter generator to mini"):
+        ScoringData(make_run("test", compositor="shipped", generator="sd")).models  # noqa: B018
+    with pytest.raises(InputError, match="lack the model no_distil"):
+        ablations.ablated_models(ScoringData(make_run("test")).training, tmp_path)
+
+
+def test_a_reader_s_edit_is_scored_beside_the_stock_model(tmp_path):
+    def spoil(cutout, rng):
+        return cutout.rotate(180)
+
+    earlier = make_run("test", out=tmp_path)
+    earlier.notebook = "10_stitch_pairs"
+    earlier.declare("stitch.pairs", spoil)
+    scoring = ScoringData(make_run("test", out=tmp_path))
+    stock, edited = scoring.models
+    assert (stock.name, edited.name) == ("Ours", "Ours (edited in 10)") and edited.name in scoring.describe()
+    cases = scoring.case_set().cases
+    assert score(cases, stock.model.compositor())["error"] != score(cases, edited.model.compositor())["error"]
+
+
+def test_an_outside_method_joins_by_its_folder(tiny, tmp_path):
+    perfect = tmp_path / "Perfect"
+    run = make_run("test", model=tiny, out=tmp_path, outside=f"{perfect}, {tmp_path / 'Plain'}")
+    comparer = Comparer(ScoringData(run))
+    pasted = comparer.record("Copy-paste", composites(comparer.cases, copy_paste))
+    inputs = run.run_dir / "compositing" / "inputs"
     compose_batch(inputs / "cases.csv", tmp_path / "Plain", geometry=0, harmonise=0, shadow=0)
     perfect.mkdir()
     for truth in inputs.glob("*_truth.png"):
         Image.open(truth).save(perfect / f"{truth.name[:4]}.webp", lossless=True)
-    study = Stitching(make_settings("test", model=tiny, out=tmp_path, outside=f"{perfect}, {tmp_path / 'Plain'}"))
-    record_comparison(study)
-    shown = comparison_table(study.settings)
-    assert list(shown.loc["Plain, crop"]) == list(shown.loc["Copy-paste, crop"]) and len(shown) == 2 * 9
-    assert (
-        shown.loc["Perfect, whole", "DINOv2 identity"].startswith("100.0")
-        and shown.loc["Ours, crop", "FID"] == "not run"
-    )
-    assert any("captions picked by CLIP, not BLIP" in row for row in shown.index)
+    outside = {name: comparer.record(name, results) for name, results in comparer.outside_results([]).items()}
+    cells = comparison_table([pasted, *outside.values()]).cells
+    assert cells.loc["Perfect, whole", "DINOv2 identity"].startswith("100.0")
+    assert cells.loc["Perfect, crop", "FD-DINOv2"] == "0.0" != cells.loc["Plain, crop", "FD-DINOv2"]
+    assert cells.loc["Plain, crop", "FID"] == "not run"
+    assert (inputs.parent / "results" / "Perfect" / "0002.png").is_file()
+
+    def verdicts(ours, rival):
+        roles = {"Ours": ours, "Caption-driven": rival, "SDEdit": pasted}
+        claims = metric_claims([record.model_copy(update={"name": name}) for name, record in roles.items()])
+        return [claim.finding.holds for claim in claims if "CLIP image" in claim.text]
+
+    assert verdicts(outside["Perfect"], pasted) == [True, True]
+    assert verdicts(pasted, outside["Perfect"]) == [False, False]
+
+    with pytest.raises(InputError, match="There is a method called Perfect already"):
+        comparer.outside_results(taken=["perfect"])
     (perfect / "0002.webp").unlink()
     with pytest.raises(InputError, match=r"lacks the results 0002\.png"):
-        record_comparison(study)
+        comparer.outside_results([])
 
 
-def test_the_dry_run_lists_needs_and_touches_nothing(cli, tmp_path):
-    (tmp_path / "duts").mkdir()
+def test_stable_diffusion_is_scored_on_photos_by_the_same_notebooks(tiny, sd_folder, tmp_path):
+    for number in ("13", "14"):
+        run = genecis_study.run("test", number, model=tiny, out=tmp_path, generator="sd", sd_model=str(sd_folder))
+    ours = next(record for record in load_records(run, "baselines") if record.name == "Ours")
+    assert set(ours.numbers) == {"error", "error of copy-paste"} and "miniature" not in ours.data
+    sections = {section.kind: section for section in read_sections(run)}
+    assert "rule" not in sections and "captions picked by CLIP, not BLIP" in sections["comparison"].caption
+    assert all("miniature" in claim.finding.text for claim in sections["ablations"].claims)
+    assert len(read_trials(run.run_dir / "compositing")) == 2 * 6 * 2  # questions, baselines and cases
+
+
+def test_the_dry_run_lists_the_metrics_and_touches_nothing(cli, tmp_path):
     status, out, _ = cli("run", "--preset", "paper", "--dry-run", "--data", tmp_path, "--out", tmp_path)
-    assert status == 0 and [path.name for path in tmp_path.iterdir()] == ["duts"]
-    assert all(
-        words in out
-        for words in ["val2017.zip", "stable-diffusion", "cc3m (ABSENT; needed", "duts (present", "Disk: about"]
-    )
+    assert status == 0 and not list(tmp_path.iterdir())
+    for words in ["blip-image-captioning", "dinov2-small", "FID and LPIPS", "stable-diffusion", "Disk: about"]:
+        assert words in out
