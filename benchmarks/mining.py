@@ -8,7 +8,12 @@ from itertools import accumulate
 import numpy as np
 import pandas as pd
 
-NOUNS, TRIPLETS, CHUNK = 50_000, 1_600_000, 200_000
+NOUNS = 50_000
+PREDICATES = 5000
+TRIPLETS = 1_600_000
+CHUNK = 200_000  # captions
+MIN_IMAGES = 5
+MIN_CONCRETENESS = 4.8
 
 
 def ratings():
@@ -18,8 +23,10 @@ def ratings():
 
 def relations(captions, spent):
     """Two relations a caption, with long-tailed words. The time taken to make them is added to the list `spent`."""
-    rng, start = np.random.default_rng(0), time.perf_counter()
-    nouns, verbs = pd.Index(ratings()), pd.Index([f"verb{i}" for i in range(5000)])
+    start = time.perf_counter()
+    rng = np.random.default_rng(0)
+    nouns = pd.Index(ratings())
+    verbs = pd.Index([f"verb{i}" for i in range(PREDICATES)])
 
     def long_tailed(words):
         weights = 1 / np.arange(1, len(words) + 1)
@@ -45,31 +52,46 @@ def relations(captions, spent):
 def our_mining(captions):
     from genecis_study.mining.triplets import mine_triplets
 
-    rate, spent, start = ratings().__getitem__, [], time.perf_counter()
+    rate = ratings().__getitem__
+    spent = []
+    start = time.perf_counter()
     mine_triplets(relations(captions, spent), TRIPLETS, rate=rate)
     return time.perf_counter() - start - sum(spent)
 
 
 def rejection_loop(captions, sample=40_000):
     """The relations are indexed in full, so that a draw takes constant time. A sample of the draws is timed."""
-    rating, spent, start = ratings(), [], time.perf_counter()
-    by_subject, by_pair = defaultdict(list), defaultdict(lambda: defaultdict(list))
+    rating = ratings()
+    spent = []
+    start = time.perf_counter()
+    # A row is (image, subject, predicate, object).
+    by_subject = defaultdict(list)
+    by_pair = defaultdict(lambda: defaultdict(list))
     for chunk in relations(captions, spent):
         for row in zip(*(chunk[name].tolist() for name in chunk), strict=True):
             by_subject[row[1]].append(row)
             by_pair[row[1]][row[3]].append(row)
     photos = {subject: len({row[0] for row in rows}) for subject, rows in by_subject.items()}
-    objects = {subject: list(groups) for subject, groups in by_pair.items() if photos[subject] >= 5 and len(groups) > 1}
-    subjects, found = list(objects), set()
-    weights, indexed = list(accumulate(map(photos.get, subjects))), time.perf_counter()
+    objects = {
+        subject: list(groups)
+        for subject, groups in by_pair.items()
+        if photos[subject] >= MIN_IMAGES and len(groups) > 1
+    }
+    subjects = list(objects)
+    weights = list(accumulate(map(photos.get, subjects)))
+    indexed = time.perf_counter()
+    found = set()
     while len(found) < sample:
         (subject,) = random.choices(subjects, cum_weights=weights)
-        reference, other = random.choice(by_subject[subject]), random.choice(objects[subject])
+        reference = random.choice(by_subject[subject])
+        other = random.choice(objects[subject])
         target = random.choice(by_pair[subject][other])
         if (
             other != reference[3]
             and target[0] != reference[0]
-            and 2 * rating[subject] + rating[other] + rating[reference[3]] > 4 * 4.8
+            and 2 * rating[subject] + rating[other] + rating[reference[3]] > 4 * MIN_CONCRETENESS
         ):
             found.add((reference[0], target[0], f"{target[2]} {other}"))
-    return indexed - start - sum(spent) + (time.perf_counter() - indexed) * TRIPLETS / sample
+    indexing = indexed - start - sum(spent)
+    drawing = (time.perf_counter() - indexed) * TRIPLETS / sample
+    return indexing + drawing

@@ -5,6 +5,8 @@ from collections import deque
 
 from harness import clock
 
+PEER_SAMPLE = 2000  # captions
+
 
 def distinct_captions(data):
     from genecis_study.mining.corpus import read_captions
@@ -25,7 +27,8 @@ def peer_parse(captions):
     start = time.perf_counter()
     import sng_parser
 
-    parser, sample = sng_parser.Parser("spacy", model="en_core_web_sm"), captions[:: len(captions) // 2000 + 1]
+    parser = sng_parser.Parser("spacy", model="en_core_web_sm")
+    sample = captions[:: len(captions) // PEER_SAMPLE + 1]
     loading = time.perf_counter() - start
     return loading + clock(deque, map(parser.parse, sample), 0) * len(captions) / len(sample)
 

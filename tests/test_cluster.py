@@ -13,7 +13,8 @@ import os, pathlib, signal, sys, numpy as np, ray
 from ray.cluster_utils import Cluster
 from genecis_study import InputError, evaluate, mine, parse
 from genecis_study.core.cluster import spread
-from genecis_study.backbones.features import CENTRE, Features
+from genecis_study.backbones.features import Features
+from genecis_study.backbones.views import CENTRE
 from genecis_study.files.pictures import Picture
 
 model, scenes, home = sys.argv[1], *map(pathlib.Path, sys.argv[2:])
@@ -26,7 +27,12 @@ def cold(name):
     os.environ["GENECIS_CACHE"] = str(home / name)
 
 
+driver = os.getpid()
+
+
 def fatal(encoder, pixels):
+    if os.getpid() == driver:  # which tries a new view on a few probes
+        return CENTRE.embed(encoder, pixels)
     (home / f"node-{ray.get_runtime_context().get_node_id()}").touch()
     if not (home / "killed").exists():
         (home / "killed").touch()
@@ -86,7 +92,7 @@ def test_what_a_library_prints_stays_out_of_the_results(cli, scenes, monkeypatch
             print("A worker died")
             yield work(batch)
 
-    monkeypatch.setattr("genecis_study.mining.parser.spread", chatty)
+    monkeypatch.setattr("genecis_study.mining.workers.spread", chatty)
     _, out, err = cli("parse", captions := scenes / "train" / "captions.csv", "--cluster", "auto")
     assert out == cli("parse", captions)[1] and "A worker died" in err
 

@@ -2,6 +2,7 @@ import json
 import random
 from collections import Counter
 from itertools import product
+from pathlib import Path
 from unittest.mock import patch
 
 import pandas as pd
@@ -10,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genecis_study import InputError
+from genecis_study import InputError, mine
+from genecis_study.mining import triplets as rule
 from genecis_study.mining.triplets import mine_triplets
 
 RATINGS = {"dog": 5.0, "cat": 4.9, "sofa": 4.8, "beach": 4.7, "rug": 4.8, "idea": 1.6, "xyzzy": -1.0}
@@ -61,7 +63,8 @@ def test_triplets_are_those_of_the_rule_written_naively(facts, min_images, thres
 
 @pytest.mark.parametrize(("size", "n", "repeats"), [(4000, 20_000, 1), (16, 1, 600)], ids=["drawn", "listed"])
 def test_triplets_are_distributed_as_by_a_rejection_loop(size, n, repeats):
-    rng, nouns = random.Random(0), list(RATINGS)[1:]
+    rng = random.Random(0)
+    nouns = list(RATINGS)[1:]
     facts = [(str(i), "dog" if i % 4 else "cat", "on", rng.choices(nouns, [1, 9, 3, 2, 2, 1])[0]) for i in range(size)]
     rows = {}
     for fact in facts:
@@ -80,15 +83,15 @@ def test_triplets_are_distributed_as_by_a_rejection_loop(size, n, repeats):
 
 
 def test_mine_is_seeded_and_says_when_too_few_exist(cli, scenes, tmp_path):
-    def mine(n, seed):
+    def run(n, seed):
         status, out, err = cli(
             "mine", scenes / "train" / "captions.csv", "-n", n, "--seed", seed, "-o", tmp_path / "t.parquet"
         )
         assert (status, out) == (0, "")
         return triples(pd.read_parquet(tmp_path / "t.parquet")), err
 
-    assert mine(50, 1)[0] == mine(50, 1)[0] != mine(50, 2)[0]
-    found, err = mine(10**9, 0)
+    assert run(50, 1)[0] == run(50, 1)[0] != run(50, 2)[0]
+    found, err = run(10**9, 0)
     assert f"Only {len(found):,} distinct triplets exist" in err
     assert pq.read_schema(tmp_path / "t.parquet").metadata[b"genecis_study.triplets"] == b"1"
 
@@ -119,3 +122,48 @@ def test_parse_prints_one_line_a_caption(cli, tmp_path):
         "attributes": [["dog", "brown"]],
     }
     assert status == 0 and [line["caption"] for line in rest] == ["", "🙂"] and "2 have no relation" in err
+
+
+@given(st.lists(FACT, min_size=20, max_size=80), st.integers(1, 400))
+def test_an_edited_rule_gives_its_own_triplets(facts, n):
+    def same_predicate(reference, target):
+        return (reference.photo != target.photo) & (reference.predicate == target.predicate)
+
+    expected = {
+        (a[0], b[0], f"{b[3]}, {b[2]}") for a, b in product(facts, facts) if a[1:3] == b[1:3] and passes(a, b, -1)
+    }
+    with (
+        patch.object(rule, "is_triplet", same_predicate),
+        patch.object(rule, "condition_of", lambda target: target.object + ", " + target.predicate),
+    ):
+        if not expected:
+            with pytest.raises(InputError, match="no triplet"):
+                mine_triplets(table(facts), n, 0, 1, -1, RATINGS.get)
+            return
+        mined = triples(mine_triplets(table(facts), n, 0, 1, -1, RATINGS.get))
+    assert len(mined) == len(set(mined)) == min(n, len(expected)) and set(mined) <= expected
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda reference, target: target.photo < 0, "50,000,000,000 candidate pairs, none .* passes the rule"),
+        (lambda reference, target: True, "one True or False for each pair"),
+        (lambda reference, target: target.photo, "one True or False for each pair"),
+    ],
+    ids=["refuses all", "one verdict", "numbers"],
+)
+def test_a_rule_that_cannot_work_is_explained_without_listing_all_pairs(monkeypatch, edit, cause):
+    facts = [(str(number), "dog", "on", "sofa" if number < 125_000 else "rug") for number in range(325_000)]
+    monkeypatch.setattr(rule, "is_triplet", edit)
+    with pytest.raises(InputError, match=cause):
+        mine_triplets(table(facts), 1000, rate=RATINGS.get)
+
+
+def test_stored_triplets_open_and_the_same_captions_still_give_them(tmp_path):
+    stored = Path(__file__).parent / "stored" / "v1"
+    (out := tmp_path / "triplets.parquet").write_bytes((stored / "triplets.parquet").read_bytes())
+    earlier = pd.read_parquet(out)
+    assert len(earlier) == 11 and set(earlier["subject"]) == {"dog", "horse"}
+    mine(stored / "triplet_captions.csv", n=12, seed=3, out=out, min_images=2)  # which knows the file as ours
+    pd.testing.assert_frame_equal(pd.read_parquet(out), earlier)

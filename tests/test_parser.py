@@ -11,22 +11,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genecis_study.core.errors import InputError
-from genecis_study.mining.linking import MAX_GROUP
-from genecis_study.mining.parser import (
-    MAX_CAPTION_CHARS,
-    SceneGraph,
-    parse_captions,
-)
+from genecis_study.mining.mentions import MAX_GROUP, SceneGraph
+from genecis_study.mining.parser import parse_captions
+from genecis_study.mining.workers import MAX_CAPTION_CHARS
 
 FACTUAL_DEV = Path(__file__).resolve().parents[2] / "shared" / "data" / "factual" / "dev.csv"
 
 
-def parse(caption: str) -> SceneGraph:
+def parse(caption):
     (graph,) = parse_captions([caption])
     return graph
 
 
-def facts(written: str) -> set[tuple[str, ...]]:
+def facts(written):
     """'a|b|c; d|e|f' as a set of tuples."""
     return {tuple(fact.split("|")) for fact in written.split("; ") if fact}
 
@@ -77,12 +74,12 @@ RELATIONS = {
 
 
 @pytest.mark.parametrize("caption", RELATIONS)
-def test_relations(caption: str) -> None:
+def test_relations(caption):
     assert set(parse(caption).relations) == facts(RELATIONS[caption])
 
 
 @pytest.mark.parametrize("caption", ["a dog on the beach.", *RELATIONS])
-def test_case_and_spacing_do_not_matter(caption: str) -> None:
+def test_case_and_spacing_do_not_matter(caption):
     assert parse(caption.upper()) == parse(caption.title()) == parse(caption.replace(" ", " \t")) == parse(caption)
 
 
@@ -101,11 +98,11 @@ def test_case_and_spacing_do_not_matter(caption: str) -> None:
         ("a light blue tennis ball", "tennis ball|blue"),
     ],
 )
-def test_attributes(caption: str, expected: str) -> None:
+def test_attributes(caption, expected):
     assert set(parse(caption).attributes) == facts(expected)
 
 
-def test_entities_are_bare_singular_nouns() -> None:
+def test_entities_are_bare_singular_nouns():
     graph = parse("Three old men and some people watch 2 yellow tennis balls near the benches behind them")
     assert graph.entities == ("man", "person", "tennis ball", "bench")
 
@@ -128,11 +125,11 @@ def test_entities_are_bare_singular_nouns() -> None:
         ("a man without a hat, a dog or a cat", "man"),
     ],
 )
-def test_negated_things_are_absent(caption: str, present: str) -> None:
+def test_negated_things_are_absent(caption, present):
     assert parse(caption) == SceneGraph((present,), (), ())
 
 
-def test_negation_ends_with_its_phrase() -> None:
+def test_negation_ends_with_its_phrase():
     assert set(parse("a man without a helmet rides a bike").relations) == facts("man|ride|bike")
     assert set(parse("a girl wearing no shoes and a red dress").relations) == facts("girl|wear|dress")
 
@@ -160,7 +157,7 @@ def test_negation_ends_with_its_phrase() -> None:
         "كلب على الشاطئ",
     ],
 )
-def test_no_english_no_graph(caption: str) -> None:
+def test_no_english_no_graph(caption):
     assert parse(caption) == SceneGraph((), (), ())
 
 
@@ -169,7 +166,7 @@ SOUP = "a the no not and or , . 's of on by with without to it he who is red dog
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.text(max_size=60) | st.lists(st.sampled_from(SOUP), max_size=14).map(" ".join))
-def test_any_text_gives_a_well_formed_graph(caption: str) -> None:
+def test_any_text_gives_a_well_formed_graph(caption):
     graph = parse(caption)
     assert all(len(set(part)) == len(part) for part in graph)
     assert all(entity and entity == entity.lower() and entity not in ("it", "he") for entity in graph.entities)
@@ -178,36 +175,36 @@ def test_any_text_gives_a_well_formed_graph(caption: str) -> None:
         assert predicate and {subject, target} <= set(graph.entities)
 
 
-def test_two_things_of_one_name_can_be_related_but_nothing_to_itself() -> None:
+def test_two_things_of_one_name_can_be_related_but_nothing_to_itself():
     captions = ["a dog chasing another dog", "two goats staring at each other", "two cats washing themselves"]
     found = [graph.relations for graph in parse_captions(captions)]
     assert found == [(("dog", "chase", "dog"),), (("goat", "stare at", "goat"),), ()]
 
 
-def test_non_breaking_spaces_separate_words() -> None:
+def test_non_breaking_spaces_separate_words():
     assert parse("a\u00a0dog\u00a0on\u00a0a\u00a0sofa").relations == (("dog", "on", "sofa"),)
 
 
-def test_long_coordinations_give_boundedly_many_relations() -> None:
+def test_long_coordinations_give_boundedly_many_relations():
     left, right = (" and ".join(f"the {kind}{n} box" for n in range(200)) for kind in ("toy", "tool"))
     assert 0 < len(parse(f"{left} on {right}").relations) <= MAX_GROUP**2
 
 
-def test_workers_and_batching_do_not_matter() -> None:
+def test_workers_and_batching_do_not_matter():
     captions = [f"{caption} near {n % 20} trees" for n in range(25) for caption in RELATIONS]
     graphs = list(parse_captions(captions, workers=1))
     assert list(parse_captions(captions, workers=2)) == graphs
     assert [parse(caption) for caption in captions[::37]] == graphs[::37]
 
 
-def test_a_script_needs_no_main_guard(tmp_path) -> None:
+def test_a_script_needs_no_main_guard(tmp_path):
     script = "from genecis_study.mining.parser import parse_captions\n"
     script += "print(len(list(parse_captions([f'{n} dogs' for n in range(600)], workers=2))))"
     (tmp_path / "script.py").write_text(script)
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], timeout=120).split() == [b"600"]
 
 
-def test_bad_input_is_refused_at_the_call() -> None:
+def test_bad_input_is_refused_at_the_call():
     with pytest.raises(InputError, match=r"Caption 2 has 10,001 characters"):
         parse_captions(["a dog", "x" * (MAX_CAPTION_CHARS + 1)])
     with pytest.raises(InputError, match="not one string"):
@@ -216,12 +213,7 @@ def test_bad_input_is_refused_at_the_call() -> None:
         parse_captions(["a dog"], workers=0)
 
 
-def test_the_fingerprint_does_not_import_spacy() -> None:
-    code = "import sys, genecis_study.mining.parser as p; p.parser_fingerprint(); sys.exit('spacy' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def head(phrase: str) -> str:
+def head(phrase):
     """The last word, with number and FACTUAL's ':1' suffix folded away."""
     word = re.sub(r":\d+$", "", phrase.lower().split()[-1])
     word = {"men": "man", "women": "woman", "people": "person", "children": "child"}.get(word, word)
@@ -229,7 +221,7 @@ def head(phrase: str) -> str:
 
 
 @pytest.mark.skipif(not FACTUAL_DEV.exists(), reason="FACTUAL's dev.csv is not in ../shared/data/factual")
-def test_f1_on_factual() -> None:
+def test_f1_on_factual():
     """A relation is right when it links the same two head words as a gold one; FACTUAL rewrites the rest."""
     with FACTUAL_DEV.open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
@@ -238,5 +230,6 @@ def test_f1_on_factual() -> None:
         listed = ([part.strip() for part in fact.split(",")] for fact in re.findall(r"\((.*?)\)", row["scene_graph"]))
         gold = {frozenset((head(fact[0]), head(fact[-1]))) for fact in listed if len(fact) >= 3 and fact[1] != "is"}
         ours = {frozenset((head(subject), head(target))) for subject, _, target in graph.relations}
-        right, total = right + len(gold & ours), total + len(gold) + len(ours)
+        right += len(gold & ours)
+        total += len(gold) + len(ours)
     assert 2 * right / total >= 0.90

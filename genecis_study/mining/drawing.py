@@ -84,10 +84,12 @@ def _levels(arcs: list[Arc]) -> dict[Arc, int]:
         top_over_gap |= dict.fromkeys(gaps, levels[arc])
     return levels
 
-# %% ../../nbs/lib/mining/drawing.ipynb #f9a891ad
+# %% ../../nbs/lib/mining/drawing.ipynb #adfdcc86
 _INCHES_PER_THING = 1.7
 _INCHES_PER_LEVEL = 0.36
 _NODE_EDGE = 0.45  # levels from a node's centre to just outside it
+_INSET = 0.1  # from a node's centre sideways to where the lowest arc ends
+_LEAST_WIDTH = 4.2  # things, which leaves room for the caption
 _MARGIN_BELOW = 1.8  # levels, for the attributes
 _MOST_THINGS = 24  # more make a figure too wide to read
 
@@ -100,8 +102,8 @@ def _draw_thing(axes: Axes, position: int, thing: Thing) -> None:
 
 
 def _draw_arc(axes: Axes, arc: Arc, level: int) -> None:
-    # Higher arcs end nearer the middle of a node, so that arcs neither cross nor share an arrowhead.
-    inset = 0.12 / level if arc.end > arc.start else -0.12 / level
+    # Higher arcs end nearer the middle of a node, so that they enclose the lower ones.
+    inset = _INSET / level if arc.end > arc.start else -_INSET / level
     start, end = arc.start + inset, arc.end - inset
     control = _NODE_EDGE + level * 4 / 3  # a cubic curve rises three quarters of the way to its control points
     points = [(start, _NODE_EDGE), (start, control), (end, control), (end, _NODE_EDGE)]
@@ -135,9 +137,11 @@ def draw_graph(caption: str, parser: Callable[[Sequence[str]], list[Mentions]] =
 
     levels = _levels(arcs)
     top = max(levels.values(), default=0) + 1
-    figure = new_figure(max(7, _INCHES_PER_THING * len(things)), 0.5 + _INCHES_PER_LEVEL * (top + _MARGIN_BELOW))
+    width = max(len(things), _LEAST_WIDTH)
+    middle = (len(things) - 1) / 2
+    figure = new_figure(_INCHES_PER_THING * width, 0.5 + _INCHES_PER_LEVEL * (top + _MARGIN_BELOW))
     figure.suptitle(heading)
-    axes = figure.add_subplot(xlim=(-0.6, len(things) - 0.4), ylim=(-_MARGIN_BELOW, top))
+    axes = figure.add_subplot(xlim=(middle - width / 2, middle + width / 2), ylim=(-_MARGIN_BELOW, top))
     axes.set_axis_off()
     for position, thing in enumerate(things):
         _draw_thing(axes, position, thing)
