@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['cut_out', 'cutout']
 
-# %% ../../nbs/lib/composing/cutting.ipynb #16e1ff90
+# %% ../../nbs/lib/composing/cutting.ipynb #06c29b0b
 from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image, ImageChops
 
 from .edits import make_edit
-from .files import Source, check_output, open_colour, save
 from .prompts import Points, check_inside, clip_box, read_points
+from .storage import Source, check_output, open_colour, save
 from ..core.errors import InputError
 from ..files.pictures import on_white
 
-# %% ../../nbs/lib/composing/cutting.ipynb #2b594e1c
+# %% ../../nbs/lib/composing/cutting.ipynb #6876a6f8
 def cut_out(photo: Image.Image, pick: Points = None, box: str | Sequence[float] | None = None) -> Image.Image:
     """Cut an object out of an opened RGB or RGBA `photo`. The result has the photo's size and metadata."""
     picks = read_points(pick)
@@ -41,7 +41,7 @@ def cut_out(photo: Image.Image, pick: Points = None, box: str | Sequence[float] 
         is_shown = alpha.point(lambda value: 255 if value > 0 else 0)
         result.paste(photo, mask=ImageChops.darker(is_see_through, is_shown))
         result.putalpha(alpha)
-    result.info = photo.info.copy()
+    result.info = {key: value for key, value in photo.info.items() if key != "inks"}  # a cut-out cannot stay CMYK
     return result
 
 

@@ -20,7 +20,7 @@ from torch.nn import functional
 from .pretrained import fast_inference, load_network, normalise, squeeze
 from ..core.arrays import Array
 
-# %% ../../nbs/lib/composing/saliency.ipynb #84f7c237
+# %% ../../nbs/lib/composing/saliency.ipynb #1c72747b
 DINO = "facebook/dinov2-small"
 SIDE = 224  # pixels, which makes 16 × 16 patches
 PATCHES = 16
@@ -29,9 +29,7 @@ WIDTH = 384  # of a token
 
 def patch_features(photo: Image.Image) -> Tensor:
     """Describe each patch of the RGB `photo`, as (2 * WIDTH, PATCHES, PATCHES)."""
-    from transformers import Dinov2Model
-
-    dino = load_network(Dinov2Model, DINO)
+    dino = load_network("Dinov2Model", DINO)
     with fast_inference(dino.device):
         pixels = normalise(squeeze(photo, SIDE), SIDE).to(dino.device)
         tokens = dino(pixel_values=pixels).last_hidden_state[0]  # (1 + patches, WIDTH)

@@ -18,7 +18,7 @@ from torch import Tensor
 from .pretrained import fast_inference, load_network, normalise, squeeze
 from ..core.arrays import Array
 
-# %% ../../nbs/lib/composing/segmenter.ipynb #6d80b82a
+# %% ../../nbs/lib/composing/segmenter.ipynb #b0847603
 SAM = "facebook/sam2.1-hiera-tiny"
 INPUT_SIDE = 1024  # the encoder sees the photo as a square of this side
 GRID = 256  # and the decoder draws its masks on a square of this side
@@ -26,9 +26,7 @@ KEPT_EMBEDDINGS = 4  # an object's photo and a background, each with a close-up;
 
 
 def _load_sam() -> Any:
-    from transformers import Sam2Model
-
-    return load_network(Sam2Model, SAM)
+    return load_network("Sam2Model", SAM)
 
 
 @lru_cache(maxsize=KEPT_EMBEDDINGS)
