@@ -18,44 +18,52 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 needs_chromium = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH")
 
 
-@contextmanager
-def lab(notebook, home):
-    """The page on which a copy of `notebook` in the folder `home` is running."""
-    token = secrets.token_hex()
-    shutil.copy(ROOT / "nbs" / notebook, home)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR"]
-    environment = (
-        os.environ
-        | {"IN_TEST": "1", "JUPYTER_PREFER_ENV_PATH": "1"}
-        | {name: str(home / f".{name}") for name in folders}
-    )
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(port):
+    """Wait until the server that we started listens on `port`, for a minute at most."""
+    for _ in range(300):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.2)
+
+
+def start_lab(home, port, token):
+    """Start a JupyterLab that keeps all its files in `home`, and asks the internet for nothing."""
+    environment = os.environ | {"IN_TEST": "1", "JUPYTER_PREFER_ENV_PATH": "1"}
+    for name in ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR"]:
+        environment[name] = str(home / f".{name}")
     command = [
         Path(sys.executable).with_name("jupyter-lab"),
         "--no-browser",
         "--allow-root",
         "--ip=127.0.0.1",
         f"--port={port}",
-    ]
-    command += [f"--IdentityProvider.token={token}", "--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None"]
-    command += [
+        f"--IdentityProvider.token={token}",
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
-    with (
-        subprocess.Popen(command, cwd=home, env=environment, stderr=subprocess.DEVNULL) as server,
-        sync_playwright() as playwright,
-    ):
+    return subprocess.Popen(command, cwd=home, env=environment, stderr=subprocess.DEVNULL)
+
+
+@contextmanager
+def lab(notebook, home):
+    """Run a copy of `notebook` in the folder `home`, and yield its page."""
+    shutil.copy(ROOT / "nbs" / notebook, home)
+    port = free_port()
+    token = secrets.token_hex()
+    with start_lab(home, port, token) as server, sync_playwright() as playwright:
         try:
-            for _ in range(300):
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.2)
-            page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(
-                viewport={"width": 1400, "height": 4200}
-            )
+            wait_for(port)
+            browser = playwright.chromium.launch(executable_path=CHROMIUM)
+            # JupyterLab draws only the cells that are in view, so the window holds the whole notebook.
+            page = browser.new_page(viewport={"width": 1400, "height": 5200})
             expect.set_options(timeout=120_000)
             page.goto(f"http://127.0.0.1:{port}/lab/tree/{notebook}?token={token}")
             expect(page.get_by_text("| Idle")).to_be_visible()

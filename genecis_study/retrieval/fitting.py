@@ -129,7 +129,7 @@ def _evidence_in_use(form: Form, without: Collection[str]) -> Tensor:
     test = ["regions" not in without, "whole" not in without or form != "shows"]  # attribute tests have nothing else
     return torch.tensor([likeness, test])
 
-# %% ../../nbs/lib/retrieval/fitting.ipynb #a68f0454
+# %% ../../nbs/lib/retrieval/fitting.ipynb #0d5e3f00
 _FIRST_WEIGHT = 0.5  # logits for one standard deviation of evidence, where fitting starts
 _PULL = 0.05  # of the parameters back towards that start; it weakens with the square root of the number of examples
 _MOST_ITERATIONS = 100
@@ -157,8 +157,9 @@ def fit_weights(method: Grounded, form: Form, examples: Sequence[Example]) -> Te
         optimizer.zero_grad()
         trial_profile = replace(method.profile, fusion=weights().expand(len(FORMS), 2, 3))
         scores = replace(method, profile=trial_profile).weigh([Clause(form, "")], evidence)  # (examples, candidates)
-        loss = functional.cross_entropy(scores.masked_fill(is_padding, -torch.inf), targets)
-        loss = loss + _PULL * parameters.square().sum() / len(examples) ** 0.5
+        cross_entropy = functional.cross_entropy(scores.masked_fill(is_padding, -torch.inf), targets)
+        penalty = _PULL * parameters.square().sum() / len(examples) ** 0.5
+        loss: Tensor = cross_entropy + penalty
         torch.autograd.backward(loss)
         return loss.detach()
 

@@ -42,7 +42,7 @@ def centre(evidence: Tensor, sample: Tensor) -> Tensor:
     """Measure `evidence` (candidates, ...) from the mean of `sample`."""
     return evidence - sample.mean(0)
 
-# %% ../../nbs/06_grounded.ipynb #b50abd91
+# %% ../../nbs/06_grounded.ipynb #74238782
 @dataclass(frozen=True)
 class Grounded:
     """Scores a candidate by its chance of being like the reference and of meeting the condition."""
@@ -62,7 +62,7 @@ class Grounded:
     def logits(self, clauses: Sequence[Clause], evidence: Tensor) -> Tensor:
         """Weigh centred `evidence` (..., 1 + clauses, 2) into logits (..., 1 + clauses). Likeness comes first."""
         # Each form has its own weights for likeness. Of several forms, the first in `FORMS` decides.
-        leading_form = min((clause.form for clause in clauses), key=FORMS.index, default="shows")
+        leading_form = min((clause.form for clause in clauses), key=FORMS.index, default=FORMS[0])
         of_likeness = self.profile.weights(leading_form).likeness
         of_clauses = [self.profile.weights(clause.form).condition for clause in clauses]
         weights = torch.stack([of_likeness, *of_clauses])  # (1 + clauses, 3)
