@@ -1,4 +1,4 @@
-"""Photos with masks, and the pairs made from them."""
+"""Photos with masks, the rendered world, and the pairs made from them."""
 
 import colorsys
 import json
@@ -6,19 +6,20 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageChops
 from pycocotools import mask as coco_masks
 from torchvision.transforms.v2 import functional as vision
 
 from genecis_study import InputError
+from genecis_study.files.pictures import Picture
+from genecis_study.stitch import world
 from genecis_study.stitch.cutouts import extent, trim
-from genecis_study.stitch.generator import as_tensor
-from genecis_study.stitch.pairs import Distortion, Pair, recolour, warp, window
-from genecis_study.stitch.small import SmallGenerator, colour_statistics, small_unet
-from genecis_study.stitch.subjects import open_subject, read_subjects, usable
+from genecis_study.stitch.pairs import Distortion, recolour, warp, window
+from genecis_study.stitch.sources import PhotoSource, WorldSource, thing_of, unspoilt
+from genecis_study.stitch.subjects import Subject, open_subject, read_subjects, usable
+from genecis_study.stitch.views import view_of
 
 SEEDS = st.integers(0, 10_000)
 
@@ -62,34 +63,58 @@ def test_the_window_holds_the_box_and_lies_in_the_picture(data, width, height, z
     assert 0 <= left <= x0 < x1 <= right <= width and 0 <= top <= y0 < y1 <= bottom <= height
 
 
-def scene(seed):
-    photo, mask = noise(seed, 96), Image.new("L", (96, 96))
-    mask.paste(255, (30, 20, 62, 70))
-    photo.putalpha(mask)
-    return photo
+def test_a_quarter_turn_is_pillow_s_and_no_distortion_changes_nothing():
+    flag = Image.new("RGBA", (40, 20), "red")
+    flag.paste("blue", (0, 0, 10, 10))
+    assert np.abs(np.int16(warp(flag, Distortion(angle=90)))[:40, :20] - flag.rotate(90, expand=True)).max() <= 1
+    assert recolour(flag, Distortion()).tobytes() == flag.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_photo_s_pair_has_its_object_in_its_box_and_its_guide(tmp_path, seed):
+    photo, mask = Image.new("RGB", (300, 200), "blue"), Image.new("L", (300, 200))
+    photo.paste("red", (30, 20, 90, 110))
+    mask.paste(255, (30, 20, 90, 110))
+    photo.save(tmp_path / "photo.png")
+    mask.save(tmp_path / "mask.png")
+    subject = Subject("photo", Picture(str(tmp_path / "photo.png")), str(tmp_path / "mask.png"))
+    pair = PhotoSource(None, [subject], 64, 32, unspoilt).draw(np.random.default_rng(seed))
+    assert np.allclose(Image.fromarray(pair.picture[..., 0] > 127).getbbox(), pair.box, atol=1)
+    assert pair.guide[16, 16].tolist() == [255, 0, 0] and pair.guide[..., 2].max() < 128
+
+
+def test_no_training_pair_shows_a_held_out_thing():
+    source = WorldSource(None, "training", 4032, rough_captions=True)
+    trained = {thing_of("training", number) for number in range(source.guides)}
+    validation, test, unseen = (set(world.things(part)) for part in ("validation", "test", "unseen"))
+    assert len(trained | validation | test | unseen) == sum(map(len, (trained, validation, test, unseen))) == 48 * 8
+    assert {thing.kind for thing in test} == {thing.kind for thing in trained}
+    assert {thing.colour for thing in test} == {thing.colour for thing in trained}
+    assert not {thing.kind for thing in unseen} & {thing.kind for thing in trained}
+    captions = {source.draw(np.random.default_rng(seed)).caption for seed in range(300)}
+    assert not captions & {thing.caption for thing in validation | test | unseen}
 
 
 @given(SEEDS)
-def test_a_paste_differs_from_its_truth_on_the_object_alone(seed):
-    pasted, truth = map(
-        np.asarray, Pair.draw(scene(seed), np.random.default_rng(seed)).scene(48, Image.Resampling.NEAREST)
-    )
-    assert (pasted[..., :3] == truth)[pasted[..., 3] == 0].all() and truth[pasted[..., 3] == 0].std() > 30
+def test_a_thing_and_its_shadow_stay_within_the_mask_and_the_sun_stays_outside(seed):
+    rng = np.random.default_rng(seed)
+    scene = world.random_scene(rng)
+    thing = world.things()[rng.integers(len(world.things()))]
+    left, top, right, bottom = view_of(scene.box, (64, 64), 64).region(world.SHADOW_REACH)
+    changed = ImageChops.difference(world.render(scene, thing), world.render(scene)).getbbox()
+    assert left <= changed[0] and top <= changed[1] and changed[2] <= right and changed[3] <= bottom
+    sun = np.asarray(world.render(scene))[:top].reshape(-1, 3).max(0)
+    assert np.allclose(sun, 255 * np.array(scene.light), atol=1)
 
 
-def test_the_statistics_are_numpy_s_quantiles():
-    pixels = np.asarray(scene(0))
-    found = colour_statistics(as_tensor([scene(0), scene(1)], "cpu"))[0].view(6, 3, 25)
-    for channel, values in [(1, pixels[..., 1]), (5, np.ptp(pixels[..., :3], axis=-1))]:
-        expected = np.quantile(values[pixels[..., 3] > 0], [0, 0.1, 0.5, 1], method="lower")
-        assert np.allclose((found[channel, 0, [0, 4, 6, 12]] + 2) * 255 / 4, expected, atol=1e-3)
-
-
-def test_the_small_generator_cannot_see_the_object_s_surroundings_at_its_outline():
-    first, second = (as_tensor([scene(0)], "cpu") for _ in range(2))
-    second[:, :3, 20:70, 28:30] = 1
-    hints = [SmallGenerator(small_unet(8)).hint(one) for one in (first, second)]
-    assert all(torch.equal(one, other) for one, other in zip(*hints, strict=True))
+@pytest.mark.parametrize("sun", [-1, 1])
+def test_shadows_point_away_from_the_sun(sun):
+    scene = world.Scene(world.GROUNDS[2], 20, (1, 1, 1), sun, (16, 20, 48, 52))
+    thing = world.Thing("bell", "red")
+    shadow = np.int16(world.render(scene, thing, shadow=False)) - world.render(scene, thing)
+    middle = np.average(np.arange(64) + 0.5, weights=shadow.sum((0, 2)))
+    sun_column = np.asarray(world.render(scene))[4, :, 0].argmax()
+    assert (middle - 32) * np.sign(sun_column - 32) < -2
 
 
 def test_folders_skip_and_list_what_cannot_be_used(scenes, tmp_path, capsys):
@@ -99,7 +124,7 @@ def test_folders_skip_and_list_what_cannot_be_used(scenes, tmp_path, capsys):
     (folder / "images" / "test_0002.png").write_text("<html>")
     Image.new("L", (224, 224)).save(folder / "masks" / "test_0003_mask.png")
     Image.new("L", (20, 20), 255).save(folder / "masks" / "test_0004_mask.png")
-    assert [one.name for one in usable(read_subjects(folder), 256)] == [
+    assert [subject.name for subject in usable(read_subjects(folder), 256)] == [
         f"test_{number:04d}.png" for number in [1, *range(5, 30)]
     ]
     err = capsys.readouterr().err
@@ -120,6 +145,6 @@ def test_coco_polygons_and_run_lengths_give_the_same_object(tmp_path):
     (tmp_path / "coco.json").write_text(
         json.dumps({"images": [{"id": 1, "file_name": "a.png"}], "annotations": annotations})
     )
-    opened = [open_subject(one, 256) for one in usable(read_subjects(tmp_path / "coco.json", tmp_path), 256)]
-    assert [extent(one) for one in opened] == [(20, 50, 70, 90)] * 3
-    assert all(np.array_equal(trim(one), noise(0, 200).crop((20, 50, 70, 90))) for one in opened)
+    opened = [open_subject(subject, 256) for subject in usable(read_subjects(tmp_path / "coco.json", tmp_path), 256)]
+    assert [extent(photo) for photo in opened] == [(20, 50, 70, 90)] * 3
+    assert all(np.array_equal(trim(photo), noise(0, 200).crop((20, 50, 70, 90))) for photo in opened)

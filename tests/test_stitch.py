@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import SD_SCHEDULE
@@ -10,127 +12,144 @@ from diffusers import AutoencoderKL, StableDiffusionInpaintPipeline, UNet2DCondi
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
 
-from genecis_study import Compositor, InputError, compose
-from genecis_study.core.settings import Schedule, make_settings
-from genecis_study.mining.scenes import cut_out
+from genecis_study import InputError
+from genecis_study.core.errors import MissingDataError
+from genecis_study.core.keys import key_of
+from genecis_study.core.run import make_run
+from genecis_study.core.variants import Edit, Variant
+from genecis_study.files.pictures import Picture
+from genecis_study.stitch import stages, world
 from genecis_study.stitch.adaptor import ContentAdaptor
-from genecis_study.stitch.generator import as_tensor
-from genecis_study.stitch.pairs import Distortion, Pair
-from genecis_study.stitch.pipeline import StitchPipeline, read_pipeline
-from genecis_study.stitch.scores import object_error, put_back
-from genecis_study.stitch.sd import LatentGenerator, sd_parts
-from genecis_study.stitch.stages import Split, StageTrainer
-from genecis_study.stitch.subjects import open_subject
-from genecis_study.study import runner
-from genecis_study.study.stitch_records import record_colour, record_geometry, record_stages
-from genecis_study.study.stitch_tables import colour_table, geometry_table
-from genecis_study.study.stitching import Stitching
+from genecis_study.stitch.compositor import from_pipeline
+from genecis_study.stitch.config import FULL_SCHEDULES, STAGES
+from genecis_study.stitch.data import EDITABLE, StitchData, train_compositor
+from genecis_study.stitch.folders import read_pipeline, shipped_folder
+from genecis_study.stitch.generator import Generator, as_pictures
+from genecis_study.stitch.pairs import spoil
+from genecis_study.stitch.pipeline import StitchPipeline
+from genecis_study.stitch.sd import sd_parts
+from genecis_study.stitch.sources import CaptionedSource
+from genecis_study.stitch.stages import StageTrainer
+from genecis_study.stitch.training import read_history
+
+STORED = Path(__file__).parent / "stored" / "v1"
+SCENE = Image.linear_gradient("L").resize((64, 64)).convert("RGB")
+OBJECT = Image.new("RGBA", (32, 32), "red")
+BOX = (16, 16, 48, 48)
 
 
-@pytest.fixture(scope="module", params=["small", "sd"])
-def study(request, tiny, tmp_path_factory):
+def from_scratch(model, **parameters):
+    return StitchData(make_run("test", model=model, start="scratch", **parameters))
+
+
+@pytest.fixture(scope="module", params=["mini", "sd"])
+def data(request, tiny, tmp_path_factory):
     given = {"sd_model": request.getfixturevalue("sd_folder").as_posix()} if request.param == "sd" else {}
-    schedules = dict.fromkeys(["tilt", "pretrain", "distil", "adaptor", "generator"], (2, 2, 1e-2))
-    return Stitching(
-        make_settings(
-            "test",
-            model=tiny,
-            generator=request.param,
-            schedules=schedules,
-            out=tmp_path_factory.mktemp("out"),
-            **given,
-        )
-    )
+    schedules = dict.fromkeys(STAGES, (2, 2, 1e-2))
+    return from_scratch(tiny, generator=request.param, schedules=schedules, out=tmp_path_factory.mktemp("out"), **given)
+
+
+@pytest.fixture(scope="module")
+def folders(data):
+    return data.stages()
 
 
 def weights(folder, part):
     return load_file(*(folder / part).glob("*.safetensors"))
 
 
-def same(one, other):
-    return all(torch.equal(one[name], other[name]) for name in one)
+def same(first, second, part):
+    before, after = weights(first, part), weights(second, part)
+    return all(torch.equal(before[name], after[name]) for name in before)
 
 
-def inputs(study, pipeline):
-    pair = Pair(open_subject(study.objects.held_out[0], 256), Distortion(brightness=0.7))
-    return [pair.scene(pipeline.generator.size, pipeline.generator.resample)[0]], [pair.guide()]
+def as_batch(picture):
+    return as_pictures(torch.from_numpy(np.array(picture))[None])
 
 
-def test_each_stage_trains_its_own_part_and_no_other(study):
-    distil, adaptor, generator = map(study.stage_folder, ["distil", "adaptor", "generator"])
-    small = study.settings.generator == "small"
-    start = study.stage_folder("pretrain") if small else type(distil)(study.settings.sd_model)
-    assert same(weights(start, "unet"), weights(distil, "unet")) and weights(distil, "adaptor")["mlp.3.weight"].any()
-    assert same(weights(distil, "unet"), weights(adaptor, "unet")) and not same(
-        weights(distil, "adaptor"), weights(adaptor, "adaptor")
-    )
-    assert same(weights(adaptor, "adaptor"), weights(generator, "adaptor")) and not same(
-        weights(adaptor, "unet"), weights(generator, "unet")
-    )
-    assert small or same(weights(start, "vae"), weights(generator, "vae"))
+def inputs_of_unet(pipeline):
+    seen = []
+    pipeline.unet.register_forward_pre_hook(lambda _, arguments: seen.append(arguments))
+    return seen
 
 
-def test_the_pipeline_survives_saving_and_follows_its_seed_and_guidance(study, tmp_path):
-    pipeline = read_pipeline(study.compositor)
+def test_each_stage_trains_its_own_part_and_no_other(data, folders):
+    pretrain, distil, adaptor, generator = folders.values()
+    assert same(pretrain, distil, "unet") and not same(pretrain, distil, "adaptor")
+    assert same(distil, adaptor, "unet") and not same(distil, adaptor, "adaptor")
+    assert same(adaptor, generator, "adaptor") and not same(adaptor, generator, "unet")
+    if not data.is_mini:
+        original = Path(data.config.sd_model)
+        assert same(original, pretrain, "unet") and same(original, generator, "vae")
+
+
+def test_the_pipeline_survives_saving_and_follows_its_seed_and_guidance(folders, tmp_path):
+    def compose(pipeline, **change):
+        return from_pipeline(pipeline, **{"steps": 2, "guidance": 3, "seed": 1} | change)(SCENE, OBJECT, BOX).tobytes()
+
+    pipeline = read_pipeline(folders["generator"])
     pipeline.save_pretrained(tmp_path)
-    first = pipeline(*inputs(study, pipeline), steps=2, guidance=3, seed=1)
-    again = StitchPipeline.from_pretrained(tmp_path)(*inputs(study, pipeline), steps=2, guidance=3, seed=1)
-    assert torch.allclose(again, first, atol=1e-5)
-    for change in [{"seed": 2}, {"guidance": 0}]:
-        assert not torch.allclose(
-            pipeline(*inputs(study, pipeline), **{"steps": 2, "guidance": 3, "seed": 1} | change), first
-        )
+    first = compose(pipeline)
+    assert compose(StitchPipeline.from_pretrained(tmp_path)) == first
+    assert first not in (compose(pipeline, seed=2), compose(pipeline, guidance=0))
 
 
-def test_the_mask_is_applied_at_every_iteration(study):
-    pipeline, seen = read_pipeline(study.compositor), []
-    pipeline.unet.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[:2]))
-    result = pipeline(*(given := inputs(study, pipeline)), steps=3, guidance=1)
-    scenes = as_tensor(given[0], "cpu")
-    known, outside = pipeline.generator.encode(scenes[:, :3], scenes), 1 - pipeline.generator.mask(scenes)
-    noise = seen[0][0][:, : known.shape[1]]
-    assert outside.any() and len(seen) == 3 and torch.equal(result * outside, known * outside)
-    for channels, time in seen[1:]:
+def test_the_mask_is_applied_at_every_iteration(folders):
+    pipeline = read_pipeline(folders["generator"])
+    seen = inputs_of_unet(pipeline)
+    pipeline([SCENE], [OBJECT], [BOX], steps=3, guidance=1)
+    known = pipeline.generator.encode(as_batch(SCENE))
+    channels = known.shape[1]
+    noise = seen[0][0][:, :channels]
+    outside = 1 - seen[0][0][:, channels : channels + 1]
+    assert outside.any() and len(seen) == 3
+    for given, time, _ in seen[1:]:
         kept = pipeline.scheduler.alphas_cumprod[time]
         expected = kept.sqrt() * known + (1 - kept).sqrt() * noise
-        assert torch.allclose(channels[:, : known.shape[1]] * outside, expected * outside, atol=1e-5)
+        assert torch.allclose(given[:, :channels] * outside, expected * outside, atol=1e-4)
 
 
-def test_a_trained_model_composes_within_the_edit_region(study):
-    record_stages(study)
-    background = Image.linear_gradient("L").resize((333, 201)).convert("RGB")
-    result = compose(
-        background, cut_out("🐕", 70), (100, 80, 160, 140), model=study.settings.run_dir / "compositor", steps=2
-    )
-    left, top, right, bottom = ImageChops.difference(result, background).getbbox()
-    assert result.size == (333, 201) and 70 <= left <= 101 and top >= 50 and 159 <= right <= 190 and bottom <= 170
+def test_the_generator_learns_of_the_object_through_the_adaptor_alone(folders):
+    pipeline = read_pipeline(folders["generator"])
+    seen = inputs_of_unet(pipeline)
+    occupied = SCENE.copy()
+    occupied.paste("blue", BOX)
+    pipeline([SCENE], [OBJECT], [BOX], steps=1, guidance=1)
+    pipeline([occupied], [Image.new("RGBA", (9, 30), "green")], [BOX], steps=1, guidance=1)
+    (first_channels, _, first_embedding), (second_channels, _, second_embedding) = seen
+    assert torch.equal(first_channels, second_channels) and not torch.equal(first_embedding, second_embedding)
 
 
-@pytest.mark.parametrize("study", ["sd"], indirect=True)
-def test_sd_is_fed_and_sampled_as_diffusers_own_inpainting_is(study, sd_folder):
-    ours, theirs = (
-        read_pipeline(study.stage_folder("distil")),
-        StableDiffusionInpaintPipeline.from_pretrained(sd_folder),
-    )
-    scenes, cutouts = inputs(study, ours)
-    mask, seen = ours.generator.mask(as_tensor(scenes, "cpu")), []
+@pytest.mark.parametrize("box", [(100, 80, 160, 140), (-20, 150, 40, 230), (200, 10, 201, 190)])
+def test_a_trained_model_composes_within_the_edit_region(data, box):
+    (folder,) = train_compositor(data.run)
+    pipeline = read_pipeline(folder)
+    background = Image.linear_gradient("L").resize((333, 201)).convert("RGBA")
+    result = from_pipeline(pipeline, steps=1, guidance=1)(background, OBJECT, box)
+    left, top, right, bottom = ImageChops.difference(result, background).convert("RGB").getbbox()
+    region = pipeline.edit_region(box, background.size)
+    assert folder == data.run.run_dir / "compositor" and (result.size, result.mode) == (background.size, "RGBA")
+    assert region[0] <= left <= max(box[0], 0) and region[1] <= top <= box[1]
+    assert box[2] <= right <= region[2] and min(box[3], 201) <= bottom <= region[3]
+    with pytest.raises(InputError, match="holds no pixel"):
+        pipeline([background], [OBJECT], [(400, 0, 420, 20)])
+
+
+@pytest.mark.parametrize("data", ["sd"], indirect=True)
+def test_sd_is_fed_and_sampled_as_diffusers_own_inpainting_is(data, folders, sd_folder):
+    ours = read_pipeline(folders["distil"])
+    theirs = StableDiffusionInpaintPipeline.from_pretrained(sd_folder)
     theirs.vae.quant_conv.bias.data[4:] = -100  # no variance, so that its samples are the modes that we take
-    for pipeline in (ours, theirs):
-        pipeline.unet.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0][:1]))
-    found = ours(scenes, cutouts, steps=1, guidance=5)
-    hole = torch.nn.functional.interpolate(mask, 64)
-    given = {
-        "prompt_embeds": ours.embed(cutouts),
-        "negative_prompt": "",
-        "latents": seen[0][:, :4],
-        "guidance_scale": 5,
-    }
-    expected = theirs(
-        image=scenes[0].convert("RGB"), mask_image=hole, num_inference_steps=1, output_type="latent", **given
-    ).images
-    assert torch.allclose(seen[0], seen[-1], atol=1e-3) and torch.allclose(found * mask, expected * mask, atol=1e-3)
-    with pytest.raises(InputError, match="three jobs at once"):
-        compose(scenes[0], cutouts[0], (0, 0, 30, 30), model=Compositor(ours), shadow=0.5)
+    ours_saw, theirs_saw = inputs_of_unet(ours), inputs_of_unet(theirs)
+    noise, embedding = torch.randn(1, 4, 8, 8), ours.embed([OBJECT])
+    found = ours.sample(as_batch(SCENE), torch.tensor([BOX]), embedding, noise, steps=1, guidance=5)
+    hole = torch.zeros(1, 1, 64, 64)
+    hole[..., 8:56, 8:56] = 1
+    given = {"prompt_embeds": embedding, "negative_prompt": "", "latents": noise, "guidance_scale": 5}
+    expected = theirs(image=SCENE, mask_image=hole, num_inference_steps=1, output_type="latent", **given).images
+    assert torch.allclose(ours_saw[0][0], theirs_saw[0][0][:1], atol=1e-3)
+    assert torch.allclose(found[..., 1:7, 1:7], expected[..., 1:7, 1:7], atol=1e-3)
+    assert torch.allclose(ours.embed_captions(["a dog"]), theirs.encode_prompt("a dog", "cpu", 1, False)[0], atol=1e-5)
 
 
 def test_shapes_fit_the_real_stable_diffusion(real_data, sd_folder):
@@ -143,80 +162,119 @@ def test_shapes_fit_the_real_stable_diffusion(real_data, sd_folder):
     assert all(narrow[name] == value for name, value in config(real, "unet").items() if name not in widths)
     assert SD_SCHEDULE.items() <= config(real, "scheduler").items()
     with torch.device("meta"):
-        generator = LatentGenerator(
-            UNet2DConditionModel.from_config(config(real, "unet")), AutoencoderKL.from_config(config(real, "vae"))
-        )
+        unet = UNet2DConditionModel.from_config(config(real, "unet"))
+        generator = Generator(unet, AutoencoderKL.from_config(config(real, "vae")), margin=1)
         adaptor = ContentAdaptor((257, 1024), (text["max_position_embeddings"], text["hidden_size"]), 1024)
-        scenes, embedding = torch.zeros(2, 4, generator.size, generator.size), adaptor(torch.zeros(2, 257, 1024))
-        noise = generator.denoise(
-            generator.encode(scenes[:, :3], scenes), torch.zeros(2), embedding, generator.hint(scenes)
-        )
+        scenes, embedding = torch.zeros(2, 3, generator.size, generator.size), adaptor(torch.zeros(2, 257, 1024))
+        hint = generator.hint(scenes, generator.mask(torch.zeros(2, 4)))
+        noise = generator.denoise(generator.encode(scenes), torch.zeros(2), embedding, hint)
     assert generator.size == 512 and embedding.shape == (2, 77, 768) and noise.shape == (2, 4, 64, 64)
 
 
 def test_a_model_that_does_not_inpaint_is_refused(sd_folder, tmp_path):
     (tmp_path / "vae").symlink_to(sd_folder / "vae")
-    UNet2DConditionModel.from_config(
-        UNet2DConditionModel.load_config(sd_folder / "unet"), in_channels=4
-    ).save_pretrained(tmp_path / "unet")
+    unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(sd_folder / "unet"), in_channels=4)
+    unet.save_pretrained(tmp_path / "unet")
     with pytest.raises(InputError, match="not an inpainting model"):
         sd_parts(tmp_path)
 
 
-@pytest.mark.parametrize("stage", ["tilt", "pretrain", "distil", "adaptor", "generator"])
-def test_an_interrupted_stage_ends_with_the_same_weights(tiny, stage, monkeypatch, capsys):
-    study, step = Stitching(make_settings("test", model=tiny, stage=stage, stage_steps=4)), StageTrainer.step
-    folder = study.stage_folder(stage)
-    expected = {path: path.read_bytes() for path in folder.rglob("*.*")}
-    shutil.rmtree(folder)
-
-    def stopping(trainer, number):
-        if number == 2:
-            raise KeyboardInterrupt
-        return step(trainer, number)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(StageTrainer, "step", stopping)
-        study.stage_folder(stage)
-    assert {path: path.read_bytes() for path in study.stage_folder(stage).rglob("*.*")} == expected
-    assert "Resuming after step 2" in capsys.readouterr().err
+def test_an_sd_compositor_of_the_first_format_gives_the_latents_that_it_gave():
+    pipeline = read_pipeline(STORED / "sd_compositor")
+    painted = []
+    pipeline.vae.post_quant_conv.register_forward_pre_hook(lambda _, arguments: painted.append(arguments[0]))
+    (result,) = pipeline([SCENE], [OBJECT], [BOX], steps=1, seed=3)
+    latents = painted[0][0, :, 1:7, 1:7] * pipeline.vae.config.scaling_factor
+    assert np.allclose(latents, np.load(STORED / "sd_compositor_latents.npy"), atol=3e-3)
+    assert ImageChops.difference(result, SCENE).getbbox() == (8, 8, 56, 56)
+    assert StitchPipeline.from_pretrained(STORED / "sd_compositor").config.steps == 50
 
 
-def test_a_batch_in_chunks_has_the_gradient_of_the_whole():
-    gradients = []
+def start_of(data, stage):
+    """The pipeline that `stage` starts from, and its task."""
+    before = STAGES[max(STAGES.index(stage) - 1, 0)]
+    return read_pipeline(data.stages()[before]), data.task(stage, spoil)
+
+
+@pytest.mark.parametrize("data", ["mini"], indirect=True)
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_interrupted_stage_ends_with_the_same_weights_whoever_makes_its_pairs(data, stage, tmp_path, capsys):
+    class Interrupted(StageTrainer):
+        def step(self, number):
+            if number == 1:
+                raise KeyboardInterrupt
+            return super().step(number)
+
+    whole = StageTrainer(*start_of(data, stage))
+    whole.fit(tmp_path / "whole.pt")
+    with pytest.raises(KeyboardInterrupt):
+        Interrupted(*start_of(data, stage)).fit(tmp_path / "parts.pt")
+    resumed = StageTrainer(*start_of(data, stage), workers=2)
+    resumed.fit(tmp_path / "parts.pt")
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert "Resuming after step 1" in capsys.readouterr().err
+
+
+def gradients(trainer):
+    loss = trainer.gradients(0)
+    return loss, {name: weight.grad.clone() for name, weight in trainer.model.named_parameters()}
+
+
+@pytest.mark.parametrize("data", ["mini"], indirect=True)
+def test_a_batch_in_chunks_has_the_gradient_of_the_whole(data):
+    found = []
     for chunk in (3, 8):
-        torch.nn.init.ones_((line := torch.nn.Linear(1, 1, bias=False)).weight)
-        loss = lambda part, _, line=line: line(torch.tensor(part)[:, None]).square().mean()  # noqa: E731
-        sum(StageTrainer(line, loss, Split([1.0, 2.0, 3.0], []), Schedule(1, 8, 0.1), 0, chunk).losses(0)).backward()
-        gradients.append(line.weight.grad.item())
-    assert gradients[0] == pytest.approx(gradients[1]) and gradients[0] > 2
+        pipeline, task = start_of(data, "distil")
+        trainer = StageTrainer(pipeline, task._replace(schedule=task.schedule._replace(batch_size=8), chunk=chunk))
+        trainer.model.eval()  # no dropout
+        found.append(gradients(trainer))
+    torch.testing.assert_close(found[0], found[1], rtol=1e-4, atol=1e-6)
 
 
-def test_the_generator_learns_to_undo_a_shift_and_the_tool_applies_it(tiny, monkeypatch):
-    monkeypatch.setattr(Pair, "draw", lambda photo, _: Pair(photo, Distortion(brightness=0.7)))
-    study = Stitching(make_settings("test", model=tiny, stage="pretrain", stage_steps=48, stage_batch_size=8))
-    model, photo = Compositor(study.stage_folder("pretrain")), open_subject(study.test_objects[0], 256)
-    results = [put_back(model, photo, Distortion(brightness=0.7), harmonise=one, guidance=0) for one in (0, 1)]
-    assert object_error(results[1], photo) < 0.3 * object_error(results[0], photo)
+@pytest.mark.parametrize("data", ["sd"], indirect=True)
+@pytest.mark.parametrize("stage", ["adaptor", "generator"])
+def test_sd_checkpoints_its_activations_and_gets_the_same_gradients(data, stage):
+    found = []
+    for checkpointing in (False, True):
+        pipeline, task = start_of(data, stage)
+        assert task.checkpointing
+        calls = []
+        pipeline.unet.mid_block.resnets[1].register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        found.append(gradients(StageTrainer(pipeline, task._replace(checkpointing=checkpointing))))
+        assert len(calls) == (2 if checkpointing else 1)
+    torch.testing.assert_close(found[0], found[1])
 
 
-@pytest.mark.parametrize("study", ["small"], indirect=True)
-def test_the_tables_have_a_row_for_each_stage(study):
-    record_colour(study)
-    record_geometry(study)
-    shown = colour_table(study.settings)
-    assert len(shown) == 7 and shown.loc["Copy-paste", "correct objects"] == "0 [0, 0]"
-    assert "rendered scenes; preset test" in geometry_table(study.settings).columns.name
-    assert "\n'+ stage 1" in (study.settings.figure_dir / "colour.csv").read_text()  # not a formula
+def test_a_last_stage_that_cannot_fit_fails_before_the_first_is_trained(tiny, monkeypatch):
+    def short_of_memory(optimizer, *arguments, **options):
+        if sum(weight.numel() for weight in optimizer.param_groups[0]["params"]) > 1e6:  # the UNet's
+            raise torch.OutOfMemoryError
+        steps.append(optimizer)
+
+    steps = []
+    monkeypatch.setattr(torch.optim.AdamW, "step", short_of_memory)
+    with pytest.raises(InputError, match=r"stage generator does not fit.*chunk"):
+        StitchData(make_run("test", seed=5)).stages(augment=False)
+    assert len(steps) == 2, "one step each of stages 1 and 2"
 
 
-@pytest.mark.parametrize("study", ["small"], indirect=True)
+def test_unreadable_captioned_photos_are_passed_over(tmp_path):
+    (tmp_path / "bad.jpg").write_text("<html>")
+    SCENE.save(tmp_path / "good.png")
+    photos = [Picture(str(tmp_path / name)) for name in ("bad.jpg", "good.png")]
+    source = CaptionedSource(None, photos, ["bad", "good"], 16)
+    assert {source.draw(np.random.default_rng(seed)).caption for seed in range(8)} == {"good"}
+    error = stages.Chunks(CaptionedSource(None, photos[:1], ["bad"], 16))[stages.Chunk((0,), range(1))]
+    assert isinstance(error, InputError) and "bad.jpg" in str(error)
+
+
 @pytest.mark.parametrize("damage", ["cut", "gone", "pickle", "format"])
-def test_a_damaged_model_folder_is_named(study, tmp_path, damage):
-    folder = shutil.copytree(study.compositor, tmp_path / "model")
-    (file,) = (folder / "unet").glob("*.safetensors")
+@pytest.mark.parametrize("part", ["unet", "adaptor"])
+def test_a_damaged_model_folder_is_named(tmp_path, part, damage):
+    folder = shutil.copytree(STORED / "sd_compositor", tmp_path / "model")
+    (file,) = (folder / part).glob("*.safetensors")
     if damage == "format":
-        (folder / "model_index.json").write_text('{"format": "genecis_study.compositor/2"}')
+        (folder / "model_index.json").write_text('{"format": "genecis_study.compositor/3"}')
     elif damage == "cut":
         file.write_bytes(file.read_bytes()[:5000])
     else:
@@ -224,21 +282,81 @@ def test_a_damaged_model_folder_is_named(study, tmp_path, damage):
             torch.save(load_file(file), file.with_suffix(".bin"))
         file.unlink()
     with pytest.raises(InputError, match=str(folder)):
-        Compositor(folder)
+        read_pipeline(folder)
 
 
 def test_a_changed_mask_never_gives_a_stale_model(scenes, tmp_path, tiny):
+    def key():
+        return key_of(from_scratch(tiny, objects=folder).task("generator", spoil))
+
     folder = shutil.copytree(scenes / "rendered", tmp_path / "objects")
-    before = Stitching(make_settings("test", model=tiny, objects=folder)).stage_key("generator")
+    before = key()
+    assert key() == before
     shutil.copy(folder / "masks" / "test_0001_mask.png", folder / "masks" / "test_0002_mask.png")
-    assert Stitching(make_settings("test", model=tiny, objects=folder)).stage_key("generator") != before
+    assert key() != before
     with pytest.raises(InputError, match="cannot be both"):
-        Stitching(make_settings("test", objects=folder, test_objects=folder)).stage_key("tilt")
+        from_scratch(tiny, objects=folder, test_objects=folder).task("generator", spoil)
 
 
-def test_a_data_folder_without_masks_runs_the_rest_of_the_study(cli, tmp_path, monkeypatch):
-    notebooks = runner.study_notebooks("10")
-    monkeypatch.setattr(runner, "study_notebooks", lambda _: notebooks)
-    runner.run("small", data=tmp_path, out=tmp_path)
-    status, _, err = cli("run", "--preset", "small", "--data", tmp_path, "--out", tmp_path, "--only", "10")
-    assert status == 1 and "duts does not exist" in err
+def test_missing_masks_are_the_preset_s_lack_or_the_user_s_mistake(tmp_path):
+    with pytest.raises(MissingDataError, match="duts does not exist"):
+        StitchData(make_run("small", data=tmp_path, out=tmp_path)).objects  # noqa: B018
+    with pytest.raises(InputError, match="mine does not exist") as raised:
+        StitchData(make_run("small", data=tmp_path, out=tmp_path, objects=tmp_path / "mine")).objects  # noqa: B018
+    assert not isinstance(raised.value, MissingDataError)
+
+
+# The shipped miniature.
+
+
+def test_the_shipped_stages_are_under_20_megabytes_and_each_changed_one_network():
+    assert sum(path.stat().st_size for path in shipped_folder().rglob("*.*")) < 20e6
+    pretrain, distil, adaptor, generator = map(shipped_folder, STAGES)
+    assert same(pretrain, adaptor, "unet") and not same(adaptor, generator, "unet")
+    assert same(adaptor, generator, "adaptor") and not same(distil, adaptor, "adaptor")
+    for stage in STAGES:
+        assert read_history(shipped_folder(stage))["history"][-1]["step"] == FULL_SCHEDULES["mini"][stage].steps
+
+
+def test_the_shipped_miniature_draws_held_out_objects_and_needs_its_adaptor_for_that():
+    def right(**sampling):
+        count = 0
+        for picture, case in zip(pipeline(backgrounds, cutouts, boxes, **sampling), cases, strict=True):
+            candidates = np.array([world.render(case.scene, thing) for thing in world.things()], np.float32)
+            nearest = np.square(candidates - np.asarray(picture)).sum((1, 2, 3)).argmin()
+            count += world.things()[nearest] == case.thing
+        return count
+
+    pipeline = read_pipeline("mini")
+    cases = world.world_cases("validation", 12)
+    backgrounds, cutouts, boxes, *_ = zip(*cases, strict=True)
+    assert right() >= 10 and right(guidance=0) <= 1
+
+
+def test_an_adaptor_that_the_shipped_weights_do_not_fit_goes_through_every_stage():
+    class Gated(ContentAdaptor):
+        def __init__(self, image_shape, text_shape, width, model="", revision="", sketch=False):
+            super().__init__(image_shape, text_shape, width, model, revision, sketch)
+            self.gate = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, tokens):
+            return self.gate * super().forward(tokens)
+
+    data = StitchData(make_run("test"))
+    edited = Variant(EDITABLE, (Edit("stitch.adaptor", "11_train_stitch", {"ContentAdaptor": Gated}),))
+    assert list(data.further()) == ["adaptor", "generator"]
+    folders = data.further(edited)
+    assert list(folders) == ["distil", "adaptor", "generator"]
+    assert same(folders["adaptor"], shipped_folder("pretrain"), "unet")
+    assert read_pipeline(folders["generator"], Gated).adaptor.gate != 1
+    with pytest.raises(InputError, match="Cannot load"):
+        read_pipeline(folders["generator"])
+
+
+@pytest.mark.parametrize("data", ["mini"], indirect=True)
+def test_an_ablation_leaves_out_what_it_names(data, folders):
+    without_stage_2 = data.stages(skip=["adaptor"])
+    assert list(without_stage_2) == ["pretrain", "distil", "generator"]
+    assert same(without_stage_2["generator"], folders["distil"], "adaptor")
+    plain = data.stages(augment=False)
+    assert plain["pretrain"] == folders["pretrain"] and not same(plain["distil"], folders["distil"], "adaptor")
