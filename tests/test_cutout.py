@@ -1,7 +1,6 @@
 """Cutting out, going behind and replacing. The real SAM encodes one photo, which all its tests share."""
 
 import os
-import random
 import subprocess
 import sys
 import threading
@@ -22,7 +21,7 @@ from genecis_study.composing.segmenter import GRID, Proposal
 from genecis_study.core.errors import InputError
 from genecis_study.mining import scenes
 
-ON_BUS = (150, 250)
+ON_BUS = (110, 300)
 ON_APPLE = (440, 310)
 ROUND_APPLE = (385, 250, 495, 365)
 
@@ -36,10 +35,11 @@ class Street(NamedTuple):
 
 @pytest.fixture(scope="module")
 def street():
-    empty = scenes.render_scene(random.Random(3)).backdrop.resize((512, 384)).convert("RGB")
+    empty = Image.new("RGB", (512, 384), "skyblue")
+    empty.paste("wheat", (0, 150, 512, 384))
     photo = empty.copy()
     masks = []
-    for emoji, size, corner in [("🚌", 280, (40, 120)), ("🍎", 80, (400, 265))]:
+    for emoji, size, corner in [("🚌", 280, (40, 220)), ("🍎", 80, (400, 265))]:
         layer = Image.new("RGBA", photo.size)
         layer.paste(scenes.cut_out(emoji, size), corner)
         photo.paste(layer, mask=layer)

@@ -1,7 +1,6 @@
 """The editor: its rules from Python, and then the compose notebook in JupyterLab, used through Chromium."""
 
 import html
-import random
 import zipfile
 
 import numpy as np
@@ -13,7 +12,7 @@ from playwright.sync_api import expect
 from genecis_study import compose
 from genecis_study.composing.editor import Editor
 from genecis_study.core.errors import InputError
-from genecis_study.mining.scenes import cut_out, render_scene
+from genecis_study.mining.scenes import cut_out
 
 BOX = (60, 60, 140, 140)
 
@@ -191,8 +190,9 @@ def use_a_mask_and_the_box(page, folder):
 
 def click_on_things(page, folder):
     """One photo is both the object's and the background, so SAM encodes only once."""
-    street = render_scene(random.Random(3)).backdrop.resize((512, 384)).convert("RGB")
-    for emoji, size, corner in [("🚌", 280, (40, 120)), ("🍎", 80, (400, 265))]:
+    street = Image.new("RGB", (512, 384), "skyblue")
+    street.paste("wheat", (0, 150, 512, 384))
+    for emoji, size, corner in [("🚌", 280, (40, 220)), ("🍎", 80, (400, 265))]:
         street.paste(cut_out(emoji, size), corner, cut_out(emoji, size))
     street.save(folder / "street.png")
 
@@ -206,12 +206,12 @@ def click_on_things(page, folder):
     expect(page.get_by_alt_text("Object", exact=True)).to_have_js_property("naturalHeight", 384)
     page.mouse.click(*at(page, "Object", (440 / 512, 310 / 384)))
     expect(page.locator(".genecis-point")).to_have_count(1)
-    assert redness("apple.png", (256, 240)) > 100, "the clicked apple covers the bus"
+    assert redness("apple.png", (256, 255)) > 100, "the clicked apple covers the bus"
 
     press(page, "Put behind…")
     expect(page.get_by_text("Click what should be in front")).to_be_visible()
-    page.mouse.click(*at(page, "Composite", (150 / 512, 250 / 384)))
-    assert saved(page, folder / "behind.png").getpixel((256, 240)) == street.getpixel((256, 240))
+    page.mouse.click(*at(page, "Composite", (110 / 512, 300 / 384)))
+    assert saved(page, folder / "behind.png").getpixel((256, 255)) == street.getpixel((256, 255))
 
     drag(page, (0.97, 0.95), (0.75, 0.65))
     page.get_by_label("Remove what is in the box").check()

@@ -15,12 +15,12 @@ from scipy import ndimage
 
 from ..core.arrays import Array
 
-# %% ../../nbs/lib/composing/matting.ipynb #a86793a1
+# %% ../../nbs/lib/composing/matting.ipynb #b78c247e
 SAMPLES_PER_CELL = 4  # depth is measured this finely, and smoothed over one sample to lose the steps
 
 
-def _resized(values: Array, size: tuple[int, int], method: Image.Resampling = Image.Resampling.BILINEAR) -> Array:
-    return np.asarray(Image.fromarray(values.astype(np.float32)).resize(size, method))
+def _resized(values: Array, size: tuple[int, int]) -> Array:
+    return np.asarray(Image.fromarray(values.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
 
 
 def _fitted(size: tuple[int, int], longer_side: int) -> tuple[int, int]:
@@ -30,7 +30,7 @@ def _fitted(size: tuple[int, int], longer_side: int) -> tuple[int, int]:
 
 def depth_map(logits: Array, size: tuple[int, int]) -> Array:
     """Measure depth in the mask `logits`, on a grid with the proportions of a photo of `size`."""
-    inside = _resized(logits, _fitted(size, SAMPLES_PER_CELL * len(logits)), Image.Resampling.BICUBIC) > 0
+    inside = _resized(logits, _fitted(size, SAMPLES_PER_CELL * len(logits))) > 0
     if inside.all() or not inside.any():  # there is no outline to measure from
         return np.where(inside, len(logits), -len(logits)).astype(np.float32)
     # A sample next to the outline is one sample away from the other side, but only half a sample from the outline.

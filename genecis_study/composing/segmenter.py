@@ -35,7 +35,7 @@ def _embed(square: bytes) -> list[Tensor]:
     with fast_inference(sam.device):
         return list(sam.get_image_embeddings(normalise(square, INPUT_SIDE).to(sam.device)))
 
-# %% ../../nbs/lib/composing/segmenter.ipynb #a4a4b01a
+# %% ../../nbs/lib/composing/segmenter.ipynb #8f908be5
 class Proposal(NamedTuple):
     """One of SAM's answers to a prompt."""
 
@@ -46,6 +46,11 @@ class Proposal(NamedTuple):
     def mask(self) -> Array:
         """Which cells of the grid lie on the thing."""
         return self.logits > 0
+
+    @property
+    def stability(self) -> float:
+        """How little the mask depends on its threshold: 1 if SAM is sure of every cell, 0 if it wavers on all."""
+        return float((self.logits > 1).sum() / max((self.logits > -1).sum(), 1))
 
 
 class Segmenter:
