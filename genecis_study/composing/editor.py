@@ -88,7 +88,7 @@ def _first_box(background: Opened) -> Box:
     left, top, right, bottom = FIRST_BOX
     return int(left * width), int(top * height), int(right * width) + 1, int(bottom * height) + 1
 
-# %% ../../nbs/lib/composing/editor.ipynb #f2060099
+# %% ../../nbs/lib/composing/editor.ipynb #7f7a98a2
 UNDO_STEPS = 50
 
 
@@ -113,8 +113,9 @@ class Editor:
         elif self.draft.background:
             self.draft = replace(self.draft, box=_first_box(self.draft.background))
         self.history: list[Draft] = []
-        self.waiting = {role: opened[role] for role in ("object", "mask") if role in opened}  # see `_pair`
+        self.waiting = {role: picture for role, picture in opened.items() if role != "background"}  # see `_pair`
         self.saved: dict[Path, Draft] = {}
+        self.shown_object: Opened | None = None
 
         self._build()
         self._redraw()
@@ -186,10 +187,11 @@ class Editor:
             self.scene_canvas.draw(self.model.place(*job) if job else draft.scene.small, draft.scene.full.size)
         else:
             self.scene_canvas.draw(None)
-        if draft.photo and marked:
-            self.object_canvas.draw(_highlighted(draft.photo.small, marked.small), draft.photo.full.size)
-        else:
+        if not (draft.photo and marked):
             self.object_canvas.draw(None)
+        elif marked is not self.shown_object:
+            self.object_canvas.draw(_highlighted(draft.photo.small, marked.small), draft.photo.full.size)
+        self.shown_object = marked
 
     def _redraw(self) -> None:
         with working(self.status, "Composing…"):

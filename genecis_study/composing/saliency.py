@@ -38,7 +38,7 @@ def patch_features(photo: Image.Image) -> Tensor:
     patches = tokens[1:]
     return torch.cat([patches, patches * subject], dim=1).T.reshape(2 * WIDTH, PATCHES, PATCHES)
 
-# %% ../../nbs/lib/composing/saliency.ipynb #bffafd04
+# %% ../../nbs/lib/composing/saliency.ipynb #045403d6
 HIDDEN = 64
 CELLS_PER_PATCH = 4
 MAP_SIDE = PATCHES * CELLS_PER_PATCH
@@ -59,7 +59,7 @@ def make_probe() -> nn.Module:
 def fit_probe(features: Tensor, masks: Tensor, epochs: int = 12, batch_size: int = 16, lr: float = 3e-3) -> nn.Module:
     """Fit a probe to photos' `features` and their `masks`, which are (photos, 1, MAP_SIDE, MAP_SIDE), from 0 to 1."""
     probe = make_probe()
-    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(features)).split(batch_size)]
+    batches = [batch for _ in range(epochs) for batch in torch.split(torch.randperm(len(features)), batch_size)]
     optimiser = torch.optim.AdamW(probe.parameters(), lr, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, lr, total_steps=len(batches))
     for batch in batches:

@@ -35,7 +35,7 @@ def _embed(square: bytes) -> list[Tensor]:
     with fast_inference(sam.device):
         return list(sam.get_image_embeddings(normalise(square, INPUT_SIDE).to(sam.device)))
 
-# %% ../../nbs/lib/composing/segmenter.ipynb #8f908be5
+# %% ../../nbs/lib/composing/segmenter.ipynb #a69c54d5
 class Proposal(NamedTuple):
     """One of SAM's answers to a prompt."""
 
@@ -50,7 +50,7 @@ class Proposal(NamedTuple):
     @property
     def stability(self) -> float:
         """How little the mask depends on its threshold: 1 if SAM is sure of every cell, 0 if it wavers on all."""
-        return float((self.logits > 1).sum() / max((self.logits > -1).sum(), 1))
+        return int((self.logits > 1).sum()) / max(int((self.logits > -1).sum()), 1)
 
 
 class Segmenter:

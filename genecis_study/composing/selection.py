@@ -85,7 +85,7 @@ def tidy(logits: Array) -> Array:
     is_pinhole = ~mask & (hole_area < largest_pinhole)
     return np.select([is_speck, is_pinhole], [OUTSIDE, -OUTSIDE], logits)
 
-# %% ../../nbs/lib/composing/selection.ipynb #9deb5027
+# %% ../../nbs/lib/composing/selection.ipynb #e329e645
 LIKE_SIZE = 0.5  # of the largest region's area
 
 
@@ -97,7 +97,7 @@ def _regions(mask: Array, least_share: float) -> list[Array]:
 
 
 def _most_salient(likelihood: Array) -> Array:
-    return likelihood >= likelihood.max() / 2
+    return likelihood >= float(likelihood.max()) / 2
 
 
 def main_object(segmenter: Segmenter, photo: Image.Image) -> Array:
@@ -142,7 +142,7 @@ def picked_object(segmenter: Segmenter, photo: Image.Image, points: Sequence[Seq
             logits = np.maximum(logits, tidy(_redraw(segmenter, without_specks).logits))
     return logits
 
-# %% ../../nbs/lib/composing/selection.ipynb #a74f51e4
+# %% ../../nbs/lib/composing/selection.ipynb #3eeeeb42
 CONTEXT = 0.1  # the probe sees this much round the box, as a share of its longer side
 FILLING_WEIGHT = 0.3  # small, because a loose box is not filled by the right answer either
 OVERHANG = 0.05  # the object may stick out of the box by this share of its longer side
@@ -155,7 +155,8 @@ def _saliency_in(photo: Image.Image, box: Box) -> Array:
     in_pixels = np.array(context) * np.tile(photo.size, 2) / GRID
     likelihood = np.zeros((GRID, GRID), np.float32)
     close = Image.fromarray(saliency(photo.crop(_cells(in_pixels.tolist())), GRID))
-    likelihood[top:bottom, left:right] = close.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
+    close = close.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
+    likelihood[top:bottom, left:right] = np.asarray(close)
     return likelihood * _rectangle(box)
 
 
