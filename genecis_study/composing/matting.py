@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SAMPLES_PER_CELL', 'BAND', 'COLOUR_SAMPLES_PER_CELL', 'NOISE', 'UNCLEAR_CONTRAST', 'CLEAR_CONTRAST', 'FLAT',
-           'SOFTNESS', 'RIM', 'depth_map', 'Side', 'matte']
+           'SOFTNESS', 'RIM', 'depth_map', 'Side', 'Edge', 'matte']
 
 # %% ../../nbs/lib/composing/matting.ipynb #4b1bca76
 from typing import NamedTuple
@@ -40,7 +40,7 @@ def depth_map(logits: Array, size: tuple[int, int]) -> Array:
     smooth: Array = ndimage.gaussian_filter(distance.astype(np.float32), 1)
     return smooth / SAMPLES_PER_CELL
 
-# %% ../../nbs/lib/composing/matting.ipynb #59e30ab3
+# %% ../../nbs/lib/composing/matting.ipynb #746260d3
 BAND = 1.5  # cells on either side of the outline in which the true edge may lie
 COLOUR_SAMPLES_PER_CELL = 2  # averages are smooth, so a coarse grid holds them
 
@@ -54,7 +54,7 @@ class Side(NamedTuple):
 
 def _side_near(small_photo: Array, depth: Array, places: Array) -> Side:
     """Describe the side on which `depth` is positive, near `places`: (2, pixels) rows and columns of `small_photo`."""
-    weights = np.clip(depth / BAND, 0, 1) ** 4 + 1e-12
+    weights = np.clip(depth / (2 * BAND), 0, 1) ** 4 + 1e-12
 
     def local_sum(values: Array) -> Array:
         blurred = ndimage.gaussian_filter(values, BAND * COLOUR_SAMPLES_PER_CELL * 0.75)
@@ -66,7 +66,7 @@ def _side_near(small_photo: Array, depth: Array, places: Array) -> Side:
     mean_square = local_sum(weights * (small_photo**2).sum(axis=2)) / total
     return Side(colour, np.maximum(mean_square - (colour**2).sum(axis=1), 0))
 
-# %% ../../nbs/lib/composing/matting.ipynb #fc34daca
+# %% ../../nbs/lib/composing/matting.ipynb #f0322c06
 NOISE = 8.0  # levels of 255 that grain and compression add to any photo
 UNCLEAR_CONTRAST, CLEAR_CONTRAST = 1.5, 3.0  # the sides' difference, in deviations of their own colours
 FLAT = 0.12  # alpha this near 0 or 1 is noise
@@ -79,21 +79,30 @@ def _ramp(values: Array, start: float, end: float) -> Array:
     return rising
 
 
-def _alpha(pixels: Array, depth: Array, front: Side, back: Side, cell: float) -> tuple[Array, Array]:
-    """Estimate the alpha of `pixels`, (pixels, 3), and how far colour decided it. A cell is `cell` pixels wide."""
+class Edge(NamedTuple):
+    """What is known of each pixel near the outline. Each field is (pixels, 1), from 0 to 1."""
+
+    alpha: Array
+    mixture: Array  # the object's share of the pixel's colour: alpha, before its noise is flattened
+    trust: Array  # how far colour, and not the outline, decided these
+
+
+def _read_edge(pixels: Array, depth: Array, front: Side, back: Side, cell: float) -> Edge:
+    """Estimate the alpha of `pixels`, (pixels, 3), in a photo whose cells are `cell` pixels wide."""
     softness = max(SOFTNESS, 1.5 / cell)
     by_outline = _ramp(depth, -0.25 * softness, 0.75 * softness)
 
     difference = front.colour - back.colour
     squared_difference = (difference**2).sum(axis=1) + 1e-6
     along_line = ((pixels - back.colour) * difference).sum(axis=1) / squared_difference
-    by_colour = _ramp(along_line, FLAT, 1 - FLAT)
 
     contrast = np.sqrt(squared_difference / (front.variance + back.variance + NOISE**2))
     trust = _ramp(contrast, UNCLEAR_CONTRAST, CLEAR_CONTRAST) * _ramp(np.abs(depth), BAND, 0.7 * BAND)
-    return trust * by_colour + (1 - trust) * by_outline, trust
+    alpha = trust * _ramp(along_line, FLAT, 1 - FLAT) + (1 - trust) * by_outline
+    mixture = trust * _ramp(along_line, 0, 1) + (1 - trust) * by_outline
+    return Edge(alpha[:, None], mixture[:, None], trust[:, None])
 
-# %% ../../nbs/lib/composing/matting.ipynb #3966ff87
+# %% ../../nbs/lib/composing/matting.ipynb #4cc42be7
 RIM = 3.0  # pixels inside a drawn edge that may still be background
 
 
@@ -116,10 +125,9 @@ def matte(photo: Image.Image, logits: Array) -> Image.Image:
 
     cell = max(photo.size) / len(logits)
     band_depth = depth[rows, columns]
-    alpha, trust = _alpha(pixels, band_depth, front, back, cell)
-    purity = np.maximum(trust, _ramp(band_depth, 0, min(RIM / cell, BAND)))[:, None]
-    alpha = alpha[:, None]
-    unexplained = pixels - alpha * front.colour - (1 - alpha) * back.colour
+    alpha, mixture, trust = _read_edge(pixels, band_depth, front, back, cell)
+    purity = np.maximum(trust, _ramp(band_depth[:, None], 0, min(RIM / cell, BAND)))
+    unexplained = pixels - mixture * front.colour - (1 - mixture) * back.colour
     colours = front.colour + alpha * purity * unexplained
     result[rows, columns] = np.hstack([colours, 255 * alpha]).round().clip(0, 255)
     return Image.fromarray(result)

@@ -7,7 +7,7 @@ __all__ = ['SPECK', 'PINHOLE', 'DOUBTFUL', 'OUTSIDE', 'LIKE_SIZE', 'HAZY', 'CONT
            'CLOSE_UP_MARGIN', 'CLOSE_UP_AREA', 'SMALL_PHOTO', 'SAME_THING', 'overlap', 'deepest_point', 'tidy',
            'main_object', 'picked_object', 'boxed_object', 'Outline', 'find_outline']
 
-# %% ../../nbs/lib/composing/selection.ipynb #023bf326
+# %% ../../nbs/lib/composing/selection.ipynb #17d5f447
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from .prompts import Box, Point, grow_box
 from .saliency import saliency
 from .segmenter import GRID, Proposal, Segmenter, to_grid
 from ..core.arrays import Array
-from ..core.errors import InputError
+from ..core.errors import InputError, note
 
 # %% ../../nbs/lib/composing/selection.ipynb #ba15fa36
 def overlap(first: Array, second: Array) -> float:
@@ -85,7 +85,7 @@ def tidy(logits: Array) -> Array:
     is_pinhole = ~mask & (hole_area < largest_pinhole)
     return np.select([is_speck, is_pinhole], [OUTSIDE, -OUTSIDE], logits)
 
-# %% ../../nbs/lib/composing/selection.ipynb #e329e645
+# %% ../../nbs/lib/composing/selection.ipynb #8ba8df14
 LIKE_SIZE = 0.5  # of the largest region's area
 
 
@@ -102,7 +102,10 @@ def _most_salient(likelihood: Array) -> Array:
 
 def main_object(segmenter: Segmenter, photo: Image.Image) -> Array:
     """Return the logits of the main object of `photo`."""
-    regions = _regions(_most_salient(saliency(photo, GRID)), LIKE_SIZE)
+    likelihood = saliency(photo, GRID)
+    if likelihood.max() < 0.5:
+        note("No object stands out in this photo, so the cut-out is a guess. Pick a point on the one that you mean.")
+    regions = _regions(_most_salient(likelihood), LIKE_SIZE)
     logits: Array = np.max([tidy(_redraw(segmenter, region).logits) for region in regions], axis=0)
     return logits
 
