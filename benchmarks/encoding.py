@@ -1,25 +1,35 @@
-"""Encoding, evaluation and a Combiner step: ours, and plain open_clip."""
+"""Encoding, evaluation and a Combiner step: ours, and plain open_clip.
+
+Each function that returns seconds runs in a process of its own, so it imports only what it needs.
+"""
 
 import time
-from itertools import cycle, islice
 
 import numpy as np
 from harness import clock, scratch
 from PIL import Image
 
-SAMPLE = 64  # photos; a GPU gets up to 32 times as many
+CPU_SAMPLE = 64  # photos
+GPU_SAMPLE = 2048
 VIT_GFLOP = 35.1  # of one photo through ViT-B/16
+VIT_TOKENS = 197
+VIT_LAYERS = [(768, 2304), (768, 3072), (3072, 768)]  # the inputs and outputs of its large linear layers
+DIM = 512  # of its features
+HEAD_WIDTH = 2560  # of the paper's Combiner
+BATCH = 256  # the paper's triplets a step
 
 
 def photos(data):
     import torch
 
-    return sorted(data.photos.iterdir())[: SAMPLE * (32 if torch.cuda.is_available() else 1)]
+    count = GPU_SAMPLE if torch.cuda.is_available() else CPU_SAMPLE
+    return sorted(data.photos.iterdir())[:count]
 
 
 class Folder:
     def __init__(self, paths, preprocess):
-        self.paths, self.preprocess = paths, preprocess
+        self.paths = paths
+        self.preprocess = preprocess
 
     def __len__(self):
         return len(self.paths)
@@ -36,25 +46,21 @@ class Plain:
         import torch
 
         torch.set_grad_enabled(False)
-        self.device, name = "cuda" if torch.cuda.is_available() else "cpu", "ViT-B-16-quickgelu"
+        name = "ViT-B-16-quickgelu"
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.model, _, self.preprocess = open_clip.create_model_and_transforms(name, "openai", device=self.device)
-        self.tokenizer, self.autocast = (
-            open_clip.get_tokenizer(name),
-            torch.autocast(self.device, enabled=self.device == "cuda"),
-        )
-        with self.autocast:
+        self.tokenizer = open_clip.get_tokenizer(name)
+        self.autocast = torch.autocast(self.device, enabled=self.device == "cuda")
+        with self.autocast:  # warms up
             self.model.eval().encode_image(torch.zeros(2, 3, 224, 224, device=self.device))
 
     def images(self, paths):
         from torch.utils.data import DataLoader
 
+        batch_size = 128 if self.device == "cuda" else 16
+        loader = DataLoader(Folder(paths, self.preprocess), batch_size, num_workers=2, multiprocessing_context="fork")
         with self.autocast:
-            for batch in DataLoader(
-                Folder(paths, self.preprocess),
-                128 if self.device == "cuda" else 16,
-                num_workers=2,
-                multiprocessing_context="fork",
-            ):
+            for batch in loader:
                 self.model.encode_image(batch.to(self.device)).cpu()
 
     def texts(self, texts):
@@ -64,10 +70,13 @@ class Plain:
 
 
 def loaded():
+    """Our features, with the model loaded and its probes run."""
     from genecis_study.backbones.features import Features
+    from genecis_study.backbones.views import CENTRE
 
     features = Features()
     features.texts(["loads the model"])
+    features.space(CENTRE)
     return features
 
 
@@ -80,6 +89,11 @@ def pictures(paths):
 def best_of_halves(encode, paths):
     """The seconds for all `paths` at the rate of the faster half, since a shared machine's speed wanders."""
     return min(clock(encode, half) * len(paths) / len(half) for half in (paths[::2], paths[1::2]))
+
+
+def scaled(work, sample, count):
+    """The seconds that `work` would take for `count` items, at its rate on `sample`."""
+    return clock(work, sample) * count / len(sample)
 
 
 def our_photos(paths):
@@ -112,7 +126,7 @@ def our_texts(texts):
 
 
 def plain_texts(texts):
-    return clock(Plain().texts, texts[:128]) * len(texts) / len(texts[:128])
+    return scaled(Plain().texts, texts[:128], len(texts))
 
 
 def our_evaluation(data):
@@ -127,14 +141,13 @@ def plain_evaluation(data):
     """Every photo of every template is encoded anew. A sample is timed."""
     from genecis_study.mining.templates import read_templates
 
-    templates, start = [one for path in data.templates for one in read_templates(path)], time.perf_counter()
-    plain, paths, texts = Plain(), photos(data), [one.condition for one in templates[:32]]
-    loading, shown = time.perf_counter() - start, sum(2 + len(one.gallery) for one in templates)
-    return (
-        loading
-        + clock(plain.images, paths) * shown / len(paths)
-        + clock(plain.texts, texts) * len(templates) / len(texts)
-    )
+    templates = [template for path in data.templates for template in read_templates(path)]
+    shown = sum(2 + len(template.gallery) for template in templates)  # with the reference and the target
+    start = time.perf_counter()
+    plain = Plain()
+    loading = time.perf_counter() - start
+    texts = [template.condition for template in templates[:32]]
+    return loading + scaled(plain.images, photos(data), shown) + scaled(plain.texts, texts, len(templates))
 
 
 def cached_evaluation(data):
@@ -145,20 +158,23 @@ def cached_evaluation(data):
     from genecis_study.retrieval.combiner import Combiner
     from genecis_study.retrieval.methods import LABELS
 
+    encoder = Features().encoder
+    weights = Combiner(DIM, HEAD_WIDTH).state_dict(prefix="combiner.")
     with scratch() as folder:
-        encoder, checkpoint = Features().encoder, folder / "combiner.safetensors"
-        write_checkpoint(Combiner(512).state_dict(prefix="combiner."), encoder.name, encoder.revision, checkpoint)
-        return [clock(evaluate, data.templates, data.photos, list(LABELS), checkpoint=checkpoint) for _ in range(2)][1]
+        checkpoint = folder / "combiner.safetensors"
+        write_checkpoint(checkpoint, weights, model=encoder.name, revision=encoder.revision, dim=DIM, width=HEAD_WIDTH)
+        evaluate(data.templates, data.photos, list(LABELS), checkpoint=checkpoint)
+        return clock(evaluate, data.templates, data.photos, list(LABELS), checkpoint=checkpoint)
 
 
 def our_step(paths, texts):
     """At the paper's batch size and width."""
     from genecis_study.backbones.features import Features
-    from genecis_study.core.settings import Recipe
+    from genecis_study.retrieval.config import Recipe
     from genecis_study.retrieval.examples import Examples
     from genecis_study.retrieval.training import Trainer
 
-    triplets = np.random.default_rng(0).integers([len(paths), len(paths), len(texts)], size=(2560, 3))
+    triplets = np.random.default_rng(0).integers([len(paths), len(paths), len(texts)], size=(10 * BATCH, 3))
     trainer = Trainer(Examples(pictures(paths), texts, triplets), [], Features(), Recipe())
     return float(np.median([clock(trainer.step, step) for step in range(6)]))
 
@@ -166,9 +182,23 @@ def our_step(paths, texts):
 def plain_step(paths, texts):
     """What encoding the step's 512 photos and 256 conditions adds, with frozen encoders. A sample is timed."""
     plain = Plain()
-    return 16 * clock(plain.images, list(islice(cycle(paths), 32))) + 8 * clock(
-        plain.texts, list(islice(cycle(texts), 32))
-    )
+    return scaled(plain.images, paths[:32], 2 * BATCH) + scaled(plain.texts, texts[:32], BATCH)
+
+
+def multiplication(inputs, weight, precision):
+    """Make a function that multiplies `inputs` by `weight` at `precision`, and waits for the result."""
+    import torch
+
+    if precision == "int8":
+        levels = (100 * inputs).byte()
+        packed = torch.ops.onednn.qlinear_prepack((100 * weight).char(), None)
+        weights = (packed, torch.ones(len(weight)), torch.zeros(len(weight)).long())  # with scales and zero points
+        plain_output = (None, 1.0, 0, torch.float32, "none", [], "")  # no bias, scaling or activation
+        return lambda: torch.ops.onednn.qlinear_pointwise(levels, 1.0, 0, *weights, *plain_output)
+    if precision == "bf16":
+        inputs = inputs.bfloat16()
+        weight = weight.bfloat16()
+    return lambda: (inputs @ weight.T)[0, 0].item()
 
 
 def matmul(precision):
@@ -177,16 +207,12 @@ def matmul(precision):
 
     from genecis_study.core.devices import best_device
 
-    def best(inner, outer):
-        rows = 197 * (8 if (device := best_device()).type == "cpu" else 128)
-        x, weight = torch.rand(rows, inner, device=device), torch.rand(outer, inner, device=device)
-        if precision == "int8":
-            x, packed = (100 * x).byte(), torch.ops.onednn.qlinear_prepack((100 * weight).char(), None)
-            rest = packed, torch.ones(outer), torch.zeros(outer).long(), None, 1.0, 0, torch.float32, "none", [], ""
-            times = [clock(torch.ops.onednn.qlinear_pointwise, x, 1.0, 0, *rest) for _ in range(20)]
-        else:
-            x, weight = (one.bfloat16() if precision == "bf16" else one for one in (x, weight))
-            times = [clock(lambda: (x @ weight.T)[0, 0].item()) for _ in range(20)]
-        return min(times) / (2 * rows * inner * outer / 1e9)
-
-    return min(best(*shape) for shape in [(768, 2304), (768, 3072), (3072, 768)])
+    device = best_device()
+    rows = VIT_TOKENS * (8 if device.type == "cpu" else 128)
+    rates = []
+    for inner, outer in VIT_LAYERS:
+        inputs = torch.rand(rows, inner, device=device)
+        multiply = multiplication(inputs, torch.rand(outer, inner, device=device), precision)
+        gigaflop = 2 * rows * inner * outer / 1e9
+        rates.append(min(clock(multiply) for _ in range(20)) / gigaflop)
+    return min(rates)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,11 @@ from typing import NamedTuple
 
 import psutil
 
+MEMORY_INTERVAL = 0.25  # seconds between two looks at a process's memory
+
 
 class Data(NamedTuple):
-    """What is timed on: real data if there is a folder of it, and otherwise the demo's scenes."""
+    """What is timed on."""
 
     name: str
     photos: Path
@@ -23,14 +26,16 @@ class Data(NamedTuple):
 
 
 def find_data(folder):
+    """Find the real data in `folder`, or without one render the demo's scenes."""
     if folder:
         root = Path(folder).absolute()
-        templates, captions = sorted(root.glob("genecis_reduced/*.json")), next(root.glob("cc3m/*.tsv"))
+        templates = sorted(root.glob("genecis_reduced/*.json"))
+        captions = next(root.glob("cc3m/*.tsv"))
         return Data("COCO, genecis_reduced and CC3M captions", root / "coco" / "val2017", templates, captions)
-    from genecis_study.core.settings import make_settings
-    from genecis_study.study.steps import Study
+    from genecis_study.core.run import make_run
+    from genecis_study.mining.data import CaptionData
 
-    root = Study(make_settings()).data
+    root = CaptionData(make_run("demo")).folder
     templates = sorted(root.glob("rendered/*_object.json"))
     return Data("rendered scenes", root / "rendered" / "images", templates, root / "train" / "captions.csv")
 
@@ -40,44 +45,59 @@ class Timing(NamedTuple):
     peak: float  # GB, in the process and its children, with shared pages counted once
 
     def __str__(self):
-        return f"{self.seconds:,.{0 if self.seconds >= 100 else 1 if self.seconds >= 10 else 2}f} s, {self.peak:.1f} GB"
+        decimals = 2
+        if self.seconds >= 100:
+            decimals = 0
+        elif self.seconds >= 10:
+            decimals = 1
+        return f"{self.seconds:,.{decimals}f} s, {self.peak:.1f} GB"
 
 
-def _peak(pid, running):
+def _memory(process):
+    """Measure the bytes that `process` holds. Only Linux reports its fair share of shared pages."""
+    memory = process.memory_full_info()
+    return getattr(memory, "pss", memory.rss)
+
+
+def _peak_gigabytes(child):
     peak = 0
-    while running():
-        with suppress(psutil.Error):
-            family = [process := psutil.Process(pid), *process.children(recursive=True)]
-            peak = max(peak, sum(getattr(memory := one.memory_full_info(), "pss", memory.rss) for one in family))
-        time.sleep(0.25)
+    while child.is_alive():
+        with suppress(psutil.Error):  # a process may end while we look at it
+            process = psutil.Process(child.pid)
+            peak = max(peak, sum(map(_memory, [process, *process.children(recursive=True)])))
+        time.sleep(MEMORY_INTERVAL)
     return peak / 1e9
 
 
-def _child(work, arguments, environment, seconds):
+def _work_in_child(work, arguments, environment, seconds):
     os.environ.update(environment)
     seconds.value = work(*arguments)
 
 
 def timed(work, *arguments, cold=False, **environment):
-    """`work` returns the seconds that it measured. With `cold`, it has an empty cache."""
+    """Run `work`, which returns the seconds that it measured, in a new process. With `cold`, its cache is empty."""
     context = multiprocessing.get_context("spawn")
+    seconds = context.Value("d")
     with tempfile.TemporaryDirectory() as cache:
-        environment |= {"GENECIS_CACHE": cache} if cold else {}
-        process = context.Process(target=_child, args=(work, arguments, environment, seconds := context.Value("d")))
-        process.start()
-        peak = _peak(process.pid, process.is_alive)
-    if process.exitcode:
+        if cold:
+            environment["GENECIS_CACHE"] = cache
+        child = context.Process(target=_work_in_child, args=(work, arguments, environment, seconds))
+        child.start()
+        peak = _peak_gigabytes(child)
+    if child.exitcode:
         sys.exit(f"{work.__name__} failed.")
     return Timing(seconds.value, peak)
 
 
 def command(*words):
-    """The median seconds of three runs of a command, after one that fills the caches."""
+    """Give the median seconds of three runs of a command, after one that fills the caches."""
     line = [Path(sys.executable).with_name("genecis-study"), *words]
-    return sorted([clock(subprocess.run, line, check=True, stdout=subprocess.DEVNULL) for _ in range(4)][1:])[1]
+    _, *repeats = [clock(subprocess.run, line, check=True, stdout=subprocess.DEVNULL) for _ in range(4)]
+    return statistics.median(repeats)
 
 
 def clock(work, *arguments, **options):
+    """Give the seconds that a call of `work` takes."""
     start = time.perf_counter()
     work(*arguments, **options)
     return time.perf_counter() - start
@@ -85,5 +105,6 @@ def clock(work, *arguments, **options):
 
 @contextmanager
 def scratch():
+    """Yield a temporary folder."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)

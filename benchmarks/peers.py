@@ -14,7 +14,8 @@ from harness import command, find_data, scratch, timed
 
 
 def row(work, ours, peer=None):
-    print(f"| {work} | {ours} | {peer or ''} | {f'{peer.seconds / ours.seconds:,.1f}×' if peer else ''} |", flush=True)
+    ratio = f"{peer.seconds / ours.seconds:,.1f}×" if peer else ""
+    print(f"| {work} | {ours} | {peer or ''} | {ratio} |", flush=True)
 
 
 def photos(data):
@@ -22,14 +23,15 @@ def photos(data):
 
     from genecis_study.core.devices import best_device, choose_precision
 
-    paths, usual = encoding.photos(data), choose_precision(best_device(), frozen=True)
-    bytes_too = best_device().type == "cpu" and torch.cpu.get_capabilities().get("avx2")
+    paths = encoding.photos(data)
+    usual = choose_precision(best_device(), frozen=True)
+    precisions = [usual, "fp32"]
+    if best_device().type == "cpu" and torch.cpu.get_capabilities().get("avx2"):
+        precisions.append("int8")
     peer = timed(encoding.plain_photos, paths)
-    for precision in dict.fromkeys([usual, "fp32", "int8" if bytes_too else usual]):
-        ours, peak = (
-            timed(encoding.our_photos, paths, cold=True, GENECIS_PRECISION=precision),
-            1 / timed(encoding.matmul, precision).seconds,
-        )
+    for precision in dict.fromkeys(precisions):
+        ours = timed(encoding.our_photos, paths, cold=True, GENECIS_PRECISION=precision)
+        peak = 1 / timed(encoding.matmul, precision).seconds
         share = encoding.VIT_GFLOP * len(paths) / ours.seconds / peak
         row(f"Encode {len(paths)} photos, {precision}: {share:.0%} of the peak of {peak:.0f} GFLOPS", ours, peer)
     with scratch() as folder:
@@ -79,7 +81,8 @@ def mine(data):
 
 def step(data):
     arguments = encoding.photos(data), encoding.conditions(data)
-    ours, added = timed(encoding.our_step, *arguments), timed(encoding.plain_step, *arguments)
+    ours = timed(encoding.our_step, *arguments)
+    added = timed(encoding.plain_step, *arguments)
     row("A Combiner step", ours, added._replace(seconds=added.seconds + ours.seconds))
 
 
@@ -89,8 +92,9 @@ def compose(data):
 
 def commands(data):
     row("`--help`", timed(command, "--help"))
+    paths = sorted(data.photos.iterdir())[:1000]
     with scratch() as folder:
-        for path in (paths := sorted(data.photos.iterdir())[:1000]):
+        for path in paths:
             (folder / path.name).symlink_to(path)
         row(
             f"A repeated `search` of {len(paths):,} photos",

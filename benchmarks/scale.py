@@ -36,17 +36,16 @@ def row(work, size, measure):
 
 
 def main(data, folder):
-    captions, model = parsing.distinct_captions(data), narrow_model(folder / "model")
+    captions = parsing.distinct_captions(data)
+    model = narrow_model(folder / "model")
 
     def of_corpus(work, count):
         parsing.write_corpus(captions, count, folder / "captions.tsv")
         return timed(work, folder / "captions.tsv", cold=True)
 
     def of_photos(count):
-        photo, paths = (
-            Image.open(next(data.photos.iterdir())).convert("RGB"),
-            [folder / f"{n}.jpg" for n in range(count)],
-        )
+        photo = Image.open(next(data.photos.iterdir())).convert("RGB")
+        paths = [folder / f"{number}.jpg" for number in range(count)]
         for path in paths:
             photo.save(path, comment=path.name)  # so that no two files are alike
         return timed(encode_many, model, paths, cold=True)

@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import Any
 
-# %% ../nbs/lib/api.ipynb #c880704f
+# %% ../nbs/lib/api.ipynb #6f4e9a71
 _HOMES = {
     "InputError": "core.errors",
     "download": "files.downloads",
@@ -25,7 +25,7 @@ _HOMES = {
     "compose_batch": "composing.cases",
     "Compositor": "composing.compositor",
     "Editor": "composing.editor",
-    "survey": "survey.page",
+    "survey": "surveying.page",
     "open_picture": "files.pictures",
     "compare": "retrieval.compare",
     "train": "cli.launching",

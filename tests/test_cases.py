@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from genecis_study import compose
+from genecis_study import compose, compose_batch
 from genecis_study.composing.cases import read_cases
 from genecis_study.mining.scenes import cut_out
 
@@ -65,6 +65,8 @@ def test_a_batch_equals_single_calls_and_rows_win_over_options(cli, table, tmp_p
         (HEAD + ROW + "a.png\n" + ROW + "A.png\n", "both be written"),
         (HEAD + ROW + "a.png\n" + ROW + "007.png\n", "overwrite the input"),
         (CLEAN.replace("60,70", "1.200,70"), "thousands or a decimal"),
+        (CLEAN.replace("shadow", "replace"), "must be yes or no"),
+        (CLEAN.replace("shadow", "pick"), "a point is two numbers"),
         (HEAD + ROW + "../a.png\n", "within the output folder"),
     ],
 )
@@ -86,3 +88,15 @@ def test_an_unreadable_picture_stops_only_its_own_case(cli, table, tmp_path):
         and "Case 1: Cannot read" in err
         and [path.name for path in (tmp_path / "out").iterdir()] == ["b.png"]
     )
+
+
+def test_picks_occluders_and_replacing_are_read_and_passed_on(table, tmp_path, monkeypatch):
+    text = HEAD.replace("out", "pick,behind,replace") + ROW + '"(1, 2); (3, 4)",5 6,No\n' + ROW + ",,\n"
+    calls = []
+    monkeypatch.setattr("genecis_study.composing.cases.compose", lambda *files, **options: calls.append(options))
+    compose_batch(table(text), tmp_path / "out", replace=True, layers=True)
+    assert [(call["pick"], call["behind"], call["replace"]) for call in calls] == [
+        (((1, 2), (3, 4)), ((5, 6),), False),
+        ((), (), True),
+    ]
+    assert [call["layers"].name for call in calls] == ["001_007_NA é.ora", "002_007_NA é.ora"]

@@ -17,7 +17,7 @@ from genecis_study.stitch.folders import shipped_folder
 from genecis_study.stitch.known_cases import composites, rendered_cases
 from genecis_study.stitch.scores import copy_paste, outline_and_colour, recognise, score, score_case
 from genecis_study.stitch.scoring_data import Model, ScoringData
-from genecis_study.survey.trials import read_trials
+from genecis_study.surveying.trials import read_trials
 
 
 def test_the_rule_names_what_is_drawn_and_not_what_was_asked_for():

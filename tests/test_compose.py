@@ -2,16 +2,22 @@
 
 import io
 import os
+import random
+import subprocess
+import sys
+import zipfile
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageChops, ImageCms, ImageDraw, ImageFilter
+from PIL import Image, ImageChops, ImageCms, ImageDraw, ImageFilter, ImageOps
 
 from genecis_study import Compositor, InputError, compose
-from genecis_study.composing.compositor import model_folder
-from genecis_study.mining.scenes import cut_out
+from genecis_study.composing.edits import Edit
+from genecis_study.composing.models import shipped_networks
+from genecis_study.mining.scenes import cut_out, render_scene
 
 OFF = {"geometry": 0, "harmonise": 0, "shadow": 0}
 BOX = (60, 50, 140, 130)
@@ -63,7 +69,7 @@ def test_the_result_is_as_large_as_the_background(size):
 def test_nothing_changes_outside_the_edit_region(spot, size, seed):
     x, y, width, height = spot
     try:
-        result = compose(ramp(), disc(size, margin=2), (x, y, x + width, y + height), seed=seed, shadow=2)
+        result = compose(ramp(), disc(size, margin=2), (x, y, x + width, y + height), light=3.6 * seed, shadow=2)
     except InputError as error:
         assume("wholly outside" not in str(error))
         raise
@@ -73,14 +79,25 @@ def test_nothing_changes_outside_the_edit_region(spot, size, seed):
     assert not changed(result, ramp())
 
 
-def test_the_shadow_is_below_the_object_and_leaves_no_seam():
+def test_on_a_plain_backdrop_the_shadow_is_below_the_object_and_leaves_no_seam():
     background = ramp((600, 600))
-    result = compose(background, disc((200, 200)), (200, 200, 400, 400), geometry=0)
+    result = compose(background, disc((200, 200)), (200, 200, 400, 400))
     dark = np.int16(background.convert("L")) - np.int16(result.convert("L"))
     assert dark[402, 300] > 40 and not dark[:200].any() and dark[400:].min() == 0
     ground = np.where(np.hypot(*np.ogrid[-300:300, -300:300]) > 125, dark, np.nan)  # clear of the sharp contact shadow
     assert max(np.nanmax(np.abs(np.diff(ground, axis=axis))) for axis in (0, 1)) <= 8
     assert not dark[[100, 499]].any() and not dark[:, [100, 499]].any()
+
+
+@pytest.mark.parametrize(
+    ("light", "lit", "shaded"), [(0, (170, 128), (30, 128)), (180, (30, 128), (170, 128)), (90, (100, 60), (100, 146))]
+)
+def test_the_shadow_falls_away_from_the_given_light(light, lit, shaded):
+    post = Image.new("RGBA", (62, 122))
+    post.paste("navy", (1, 1, 61, 121))
+    page = Image.new("RGB", (200, 200), "white")
+    cast, contact = (compose(page, post, (70, 10, 130, 130), light=given).convert("L") for given in (light, None))
+    assert cast.getpixel(shaded) < contact.getpixel(shaded) - 25 and cast.getpixel(lit) >= contact.getpixel(lit)
 
 
 def test_with_every_job_off_it_is_a_plain_paste():
@@ -90,12 +107,13 @@ def test_with_every_job_off_it_is_a_plain_paste():
 
 
 def test_each_strength_scales_its_own_job():
+    dusk = render_scene(random.Random(3)).backdrop.point(lambda value: 0.4 * value)
     bus = cut_out("🚌", 200)
-    dim = Image.merge("RGBA", [*bus.convert("RGB").point(lambda value: 0.65 * value).split(), bus.getchannel("A")])
-    plain = np.int16(compose(ramp(), dim, BOX, **OFF))
+    plain = np.int16(compose(dusk, bus, BOX, **OFF))
     for job in ("harmonise", "shadow"):
         half, full = (
-            np.abs(np.int16(compose(ramp(), dim, BOX, **OFF | {job: strength})) - plain).sum() for strength in (0.5, 1)
+            np.abs(np.int16(compose(dusk, bus, BOX, light=0, **OFF | {job: strength})) - plain).sum()
+            for strength in (0.5, 1)
         )
         assert 0.35 * full < half < 0.75 * full
 
@@ -111,10 +129,12 @@ def test_a_leaning_object_is_set_upright_and_an_upright_one_is_left_alone(emoji,
         np.abs(np.int16(compose(ramp(), leaning, BOX, **OFF | {"geometry": one})) - plain).mean() for one in (0, 1)
     )
     assert full < 0.8 * none
+    assert compose(ramp(), leaning, BOX) == compose(ramp(), leaning, BOX, geometry=0)
 
 
 def test_seeds_repeat_and_differ():
-    first, again, other = (compose(ramp(), disc(), BOX, seed=seed) for seed in (1, 1, 2))
+    grainy = Image.fromarray(np.uint8(np.random.default_rng(0).normal(128, 5, (160, 200)))).convert("RGB")
+    first, again, other = (compose(grainy, disc(), BOX, seed=seed) for seed in (1, 1, 2))
     assert not changed(first, again) and changed(first, other)
 
 
@@ -158,6 +178,14 @@ def test_the_command_takes_a_box_that_starts_left_of_the_picture(cli, files):
     )
 
 
+def as_voc(mask):
+    labels = np.where(mask.filter(ImageFilter.MaxFilter(5)), 255, 0)
+    labels = np.where(mask, 1 + (np.arange(mask.width) > 40), labels)
+    voc = Image.fromarray(np.uint8(labels))
+    voc.putpalette([0, 0, 0, 128, 0, 0, 0, 64, 0, *[0] * 756, 224, 224, 192])
+    return voc
+
+
 MASKS = {
     "0 and 1": lambda mask: mask.point(lambda value: value // 255),
     "one bit": lambda mask: mask.convert("1"),
@@ -168,6 +196,8 @@ MASKS = {
     ),
     "palette": lambda mask: mask.convert("RGB").quantize(2),
     "black on transparent": lambda mask: Image.merge("LA", [mask.point(lambda _: 0), mask]),
+    "matplotlib's colours": lambda mask: ImageOps.colorize(mask, (68, 1, 84), (253, 231, 36)).convert("RGBA"),
+    "Pascal VOC, with two labels and a border": as_voc,
     "opaque RGBA": lambda mask: mask.convert("RGBA"),
 }
 
@@ -187,7 +217,7 @@ def test_a_soft_mask_blends_and_a_thin_one_shows():
     soft = disc((60, 60), margin=20).getchannel("A").filter(ImageFilter.GaussianBlur(5))
     assert len(np.unique(compose(white, black, BOX, mask=soft, **OFF))) > 100
     thin.paste(255, (50, 10, 53, 90))
-    assert np.max(compose(white, black, BOX, mask=thin, geometry=0).crop((98, 50, 101, 130))) < 100
+    assert np.max(compose(white, black, BOX, mask=thin).crop((98, 50, 101, 130))) < 100
 
 
 @pytest.mark.parametrize(
@@ -199,8 +229,11 @@ def test_a_soft_mask_blends_and_a_thin_one_shows():
         (["disc.png", "--box", "5,5,50"], "four numbers"),
         (["disc.png", "--box", "5,5,50,nan"], "The box cannot be"),
         (["disc.png", "--shadow", "-1"], "The shadow cannot be"),
-        (["photo.png"], "no mask"),
-        (["opaque.png"], "no transparent part"),
+        (["disc.png", "--light", "west"], "The light cannot be"),
+        (["photo.png", "--pick", "80,5"], "lies outside the 80×80 photo"),
+        (["photo.png", "--pick", "5,5", "--mask", "disc.png"], "Give only one"),
+        (["disc.png", "--behind", "5,160"], "lies outside the 200×160 photo"),
+        (["disc.png", "--layers", "out.psd"], "must end in .ora"),
         (["clear.png"], "transparent all over"),
         (["photo.png", "--mask", "black.png"], "mask black.png is empty"),
         (["photo.png", "--mask", "wall.png"], "is 200×160 pixels, but its photo is 80×80"),
@@ -216,7 +249,6 @@ def test_a_soft_mask_blends_and_a_thin_one_shows():
 def test_bad_input_names_the_cause_and_writes_nothing(cli, files, arguments, cause):
     Image.new("L", (80, 80)).save("black.png")
     Image.new("RGBA", (80, 80)).save("clear.png")
-    Image.new("RGBA", (80, 80), "red").save("opaque.png")
     os.link("disc.png", "link.png")
     before = {path: path.read_bytes() for path in files.iterdir()}
     status, _, err = cli("compose", "--box=60,50,140,130", "-o", "out.png", "wall.png", *arguments)
@@ -280,7 +312,7 @@ def test_a_picture_that_was_opened_from_the_output_is_not_overwritten(files):
 
 
 def test_the_shipped_model_is_small_and_has_its_card():
-    shipped = list(model_folder(None).rglob("*.*"))
+    shipped = list(shipped_networks().rglob("*.*"))
     assert sum(path.stat().st_size for path in shipped) < 20e6
     assert {path.suffix for path in shipped} == {".json", ".safetensors", ".md"}
 
@@ -289,3 +321,62 @@ def test_the_shipped_model_is_small_and_has_its_card():
 def test_an_object_that_fills_the_picture_or_misses_it_by_a_hair_keeps_sane_colours(box):
     plain, harmonised = (compose(ramp(), disc(), box, **OFF | {"harmonise": one}) for one in (0, 1))
     assert gap(plain, harmonised) < 35
+
+
+def flattened(path):
+    """What a program that reads OpenRaster shows, by the specification's formulas."""
+    with zipfile.ZipFile(path) as archive:
+        first = archive.infolist()[0]
+        assert (first.filename, first.compress_type, archive.read(first)) == ("mimetype", 0, b"image/openraster")
+        image = ElementTree.fromstring(archive.read("stack.xml"))
+        assert [layer.get("name") for layer in image.iter("layer")] == ["object", "shadow", "background"]
+        size = int(image.get("w")), int(image.get("h"))
+        colour, alpha = 0, 0  # premultiplied
+        for layer in reversed([*image.iter("layer")]):
+            sheet = Image.new("RGBA", size)
+            sheet.paste(
+                Image.open(archive.open(layer.get("src"))).convert("RGBA"), [int(layer.get(axis)) for axis in "xy"]
+            )
+            own_colour, own_alpha = np.split(np.asarray(sheet) / 255, [3], axis=2)
+            share = alpha if layer.get("composite-op") == "svg:src-atop" else 1
+            colour = own_colour * own_alpha * share + colour * (1 - own_alpha)
+            alpha = own_alpha * share + alpha * (1 - own_alpha)
+        merged = Image.open(archive.open("mergedimage.png")).copy()
+    return 255 * np.dstack([colour / alpha, alpha]), merged
+
+
+@pytest.mark.parametrize("opacity", [None, 140])
+def test_the_layers_flatten_to_the_result(cli, files, opacity):
+    background = ramp()
+    if opacity:
+        background.putalpha(opacity)
+    background.save("wall.png")
+    status, _, _ = cli("compose", "wall.png", "disc.png", "--box=-20,50,60,130", "-o", "out.png", "--layers", "out.ora")
+    flat, merged = flattened("out.ora")
+    result = Image.open("out.png")
+    assert status == 0 and np.abs(flat - result.convert("RGBA")).max() < 2 and not changed(merged, result)
+    assert not changed(result, compose("wall.png", "disc.png", (-20, 50, 60, 130)))
+
+
+def test_what_is_in_front_hides_the_object_and_its_shadow():
+    front = Image.new("L", (200, 160))
+    front.paste(255, (100, 0, 200, 160))
+    model, edit = Compositor(), Edit(box=BOX)
+    hidden, whole = (np.asarray(model.place(ramp(), disc(), edit, mask)) for mask in (front, None))
+    assert (hidden[:, 100:] == np.asarray(ramp())[:, 100:]).all() and (hidden[:, :100] == whole[:, :100]).all()
+
+
+def test_the_usual_command_imports_no_heavy_library_but_torch(files):
+    program = "import sys, genecis_study.cli.main as cli; print(cli.main(sys.argv[1:]), *sys.modules)"
+    arguments = ["compose", "wall.png", "disc.png", "--box=60,50,140,130", "-o", "out.png"]
+    status, *modules = subprocess.check_output([sys.executable, "-c", program, *arguments], text=True).split()
+    assert status == "0" and not {"diffusers", "timm", "torchvision", "transformers", "scipy", "pandas"} & set(modules)
+
+
+def test_the_miniature_generator_repaints_the_box_and_nothing_far_from_it():
+    result = compose(ramp(), disc(), BOX, model="mini", steps=2, guidance=0)
+    left, top, right, bottom = changed(result, ramp())
+    assert result.size == (200, 160) and left >= 20 and top >= 10 and right <= 180 and bottom >= 130
+    assert not changed(compose(ramp(), disc(), BOX, model="mini", **OFF), compose(ramp(), disc(), BOX, **OFF))
+    with pytest.raises(InputError, match="all 1 or all 0"):
+        compose(ramp(), disc(), BOX, model="mini", shadow=0.5)

@@ -91,7 +91,7 @@ def test_a_block_runs(language, code, home, tiny, released, cli, server, monkeyp
     monkeypatch.chdir(home)
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setattr(downloads, "project_dir", lambda: home)
+    monkeypatch.setattr("genecis_study.core.checkout.project_dir", lambda: home)
     for name, sources in downloads.SOURCES.items():
         monkeypatch.setitem(downloads.SOURCES, name, [one._replace(url=f"{server.url}/absent") for one in sources])
     if language == "python":

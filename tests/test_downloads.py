@@ -13,13 +13,16 @@ SHA256 = hashlib.sha256(BODY).hexdigest()
 
 @pytest.mark.parametrize("faults", [[], ["503"], ["wrong"], ["cut", "no ranges"], ["cut", "503", "cut"]])
 def test_a_download_survives_faults_and_is_not_repeated(server, tmp_path, faults):
-    server.faults, source = list(faults), Source(f"{server.url}/a.json", "x/a.json", SHA256)
+    server.faults = list(faults)
+    source = Source(f"{server.url}/a.json", "x/a.json", SHA256)
     assert fetch(source, tmp_path).read_bytes() == BODY == fetch(source, tmp_path).read_bytes()
-    assert len(server.starts) == len(faults) + ("no ranges" not in faults)
+    failures = [fault for fault in faults if fault != "no ranges"]  # which only sends the whole file again
+    assert len(server.starts) == len(failures) + 1
 
 
 def test_a_later_run_goes_on_where_the_download_stopped(server, tmp_path):
-    server.faults, source = ["cut"], Source(f"{server.url}/a.json", "a.json", SHA256)
+    server.faults = ["cut"]
+    source = Source(f"{server.url}/a.json", "a.json", SHA256)
     with pytest.raises(InputError, match="Cannot download"):
         fetch(source, tmp_path, retries=0)
     assert not (tmp_path / "a.json").exists()
@@ -33,10 +36,12 @@ def test_wrong_bytes_are_never_kept(server, tmp_path):
 
 
 def test_an_archive_is_checked_and_stays_in_its_folder(server, tmp_path):
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as members:
         members.writestr("val/1.jpg", "photo")
         members.writestr("../../outside.txt", "stray")
-    source, server.body = Source(f"{server.url}/val.zip", "coco/val"), archive.getvalue().replace(b"photo", b"phot0")
+    source = Source(f"{server.url}/val.zip", "coco/val")
+    server.body = archive.getvalue().replace(b"photo", b"phot0")
     with pytest.raises(InputError, match="damaged"):
         fetch(source, tmp_path)
     server.body = archive.getvalue()

@@ -1,42 +1,48 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from genecis_study import InputError
 from genecis_study.files import pictures
 from genecis_study.files.photos import Photos
 from genecis_study.files.pictures import Picture, crop_instance, find_files, open_picture
 
-UPRIGHT = Image.fromarray(np.kron(np.uint8([[0, 60, 120], [180, 240, 30]]), np.ones((16, 16), np.uint8))).convert("RGB")
-T = Image.Transpose
+GREYS = np.uint8([[0, 60, 120], [180, 240, 30]])
+UPRIGHT = Image.fromarray(GREYS).resize((48, 32), Image.Resampling.NEAREST).convert("RGB")
+STORED_AS = {  # by the EXIF orientation
+    1: None,
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
 
 
 def error(path):
+    """The mean difference between the photo at `path`, as we open it, and UPRIGHT."""
     return np.abs(np.asarray(open_picture(Picture(str(path))), float) - np.asarray(UPRIGHT)).mean()
 
 
-@pytest.mark.parametrize(
-    ("orientation", "stored"),
-    list(
-        enumerate(
-            [
-                None,
-                T.FLIP_LEFT_RIGHT,
-                T.ROTATE_180,
-                T.FLIP_TOP_BOTTOM,
-                T.TRANSPOSE,
-                T.ROTATE_90,
-                T.TRANSVERSE,
-                T.ROTATE_270,
-            ],
-            1,
-        )
-    ),
-)
+@pytest.mark.parametrize(("orientation", "stored"), STORED_AS.items())
 def test_photos_open_upright(tmp_path, orientation, stored):
     exif = Image.Exif()
-    exif[0x0112] = orientation
-    (UPRIGHT if stored is None else UPRIGHT.transpose(stored)).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    exif[ExifTags.Base.Orientation] = orientation
+    image = UPRIGHT if stored is None else UPRIGHT.transpose(stored)
+    image.save(tmp_path / "a.jpg", exif=exif, quality=95)
+    assert error(tmp_path / "a.jpg") < 1
+
+
+def test_a_photo_with_a_malformed_exif_tag_opens_upright(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    exif[ExifTags.Base.Make] = "72"
+    make, resolution = (tag.to_bytes(2) + b"\0\2" for tag in (ExifTags.Base.Make, ExifTags.Base.XResolution))
+    resolution_as_text = exif.tobytes().replace(make, resolution)
+    assert resolution in resolution_as_text
+    UPRIGHT.transpose(STORED_AS[6]).save(tmp_path / "a.jpg", exif=resolution_as_text, quality=95)
     assert error(tmp_path / "a.jpg") < 1
 
 
@@ -64,7 +70,8 @@ def test_colour_under_transparent_pixels_does_not_show(tmp_path):
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-60], lambda data: b"<html>404</html>"])
 def test_a_damaged_photo_is_named(tmp_path, damage):
-    UPRIGHT.save(path := tmp_path / "bad.jpg")
+    path = tmp_path / "bad.jpg"
+    UPRIGHT.save(path)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=r"bad\.jpg"):
         open_picture(Picture(str(path)))

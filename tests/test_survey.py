@@ -16,8 +16,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from genecis_study.core.records import Data, measure
 from genecis_study.core.run import make_run
-from genecis_study.survey.trials import Votes, read_trials
-from genecis_study.survey.votes import count_votes, vote_claims, vote_figure, vote_table
+from genecis_study.surveying.trials import Votes, read_trials
+from genecis_study.surveying.votes import count_votes, vote_claims, vote_figure, vote_table
 
 STORED = Path(__file__).parent / "stored" / "v1" / "survey"
 RED = """image => image.decode().then(() => {

@@ -53,7 +53,7 @@ def _encode_on_cluster(
     tasks = batched(pictures, _BATCHES_PER_TASK * batch_size(encoder), strict=False)
     return chain.from_iterable(spread(partial(_encode_on_node, get_encoder, view), tasks, cluster, gpu=True))
 
-# %% ../../nbs/lib/backbones/features.ipynb #15852ba8
+# %% ../../nbs/lib/backbones/features.ipynb #6d9d0d0e
 _TEXTS_PER_TRANSACTION = 2048
 
 
@@ -87,8 +87,6 @@ class Features:
 
         Hashing the view's code takes a moment, so the answer is kept until `recheck` asks for a new one.
         """
-        if isinstance(view, str):  # TRANSITION
-            return self.encoder.space(view)
         if recheck or view not in self._spaces:
             probe = view_probe(view) if view else TEXT_PROBE
             self._spaces[view] = find_space(self.store, self.encoder, probe)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GOLDEN', 'save_miniature', 'run_on_miniature', 'signature', 'is_as_released']
 
-# %% ../../nbs/lib/backbones/golden.ipynb #3e234819
+# %% ../../nbs/lib/backbones/golden.ipynb #60834fd5
 import json
 import tempfile
 import zlib
@@ -18,9 +18,9 @@ from safetensors.torch import save_file
 
 from .backbone import load_backbone
 from .probes import Probe, tolerance
-from ..core.arrays import Array, unit
+from ..core.arrays import Array
 
-# %% ../../nbs/lib/backbones/golden.ipynb #92e6f127
+# %% ../../nbs/lib/backbones/golden.ipynb #98896179
 _MINIATURE = {
     "embed_dim": 32,
     "quick_gelu": True,
@@ -31,6 +31,8 @@ _MINIATURE = {
 
 def _fixed_weight(name: str, shape: torch.Size) -> torch.Tensor:
     noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tuple(shape))
+    if name.endswith("bias"):  # large ones make all patches alike, and then rounding decides how they are merged
+        noise /= 100
     inputs = shape[1:].numel()  # dividing by their root keeps a layer's output as large as its input
     return torch.tensor(noise / np.sqrt(inputs), dtype=torch.float32)
 
@@ -52,21 +54,24 @@ def run_on_miniature(probe: Probe) -> list[Array]:
     with tempfile.TemporaryDirectory() as folder:
         return probe.run(load_backbone(save_miniature(Path(folder))).exact())
 
-# %% ../../nbs/lib/backbones/golden.ipynb #a965285f
+# %% ../../nbs/lib/backbones/golden.ipynb #0c10a596
 def signature(parts: Sequence[Array]) -> list[float]:
-    """Sum up the output of a probe in one number for each of its `parts`."""
+    """Sum up the output of a probe in one number, of seven digits, for each of its `parts`."""
     numbers = []
     for part in parts:
-        direction = np.random.RandomState(0).standard_normal(part.size)
-        numbers.append(round(float(unit(part.astype(np.float64).ravel()) @ direction), 5))
+        noise = np.random.RandomState(0).standard_normal(part.size)
+        numbers.append(float(f"{part.ravel() @ noise:.7g}"))
     return numbers
 
-# %% ../../nbs/lib/backbones/golden.ipynb #32c8eef1
+# %% ../../nbs/lib/backbones/golden.ipynb #5be00403
 GOLDEN = {
-    "centre-1": (0.57663, 0.55299, 0.57591, 0.58699),
-    "regions-1": (0.5954, -0.73305, 0.553, -0.5572, 0.57603, -0.58232, 0.52893, -0.57574, -0.80775),
-    "text-1": (-1.26206, -0.86202, -1.06785),
-}
+    "centre-1": (-0.7348251, -0.3735924, -1.355753, -3.028563, 689.1316),
+    "regions-1": (
+        -0.2376618, -10337.8, 12.29888, -0.07973459, 1616.327, 76.40827, -0.3135145, -9929.687, 103.4731,
+        -0.5894419, 7560.754, -1.141285, 11026.11, -131.2183,
+    ),
+    "text-1": (-7.646782, 3.882241, -1.83862),
+}  # fmt: skip  # fmt: skip
 
 
 def is_as_released(probe: Probe) -> bool:
@@ -78,4 +83,5 @@ def is_as_released(probe: Probe) -> bool:
     if len(parts) != len(golden):
         return False
     gaps = np.abs(np.subtract(signature(parts), golden))
-    return all(gap <= tolerance(part) for gap, part in zip(gaps, parts, strict=True))
+    allowed = [tolerance(part) * np.linalg.norm(part.astype(np.float64)) for part in parts]
+    return bool(np.all(gaps <= allowed))

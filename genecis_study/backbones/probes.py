@@ -41,7 +41,7 @@ def probe_pictures(folder: Path) -> list[Picture]:
         Picture(large),
     ]
 
-# %% ../../nbs/lib/backbones/probes.ipynb #555f3d7d
+# %% ../../nbs/lib/backbones/probes.ipynb #03f28450
 class Probe(NamedTuple):
     """The code that makes one kind of features, applied to fixed inputs."""
 
@@ -52,9 +52,10 @@ class Probe(NamedTuple):
 def _encode_probe_pictures(view: View, encoder: Backbone) -> list[Array]:
     with tempfile.TemporaryDirectory() as folder:
         pictures = probe_pictures(Path(folder))
-        rows = list(encode_pictures(encoder, view, pictures))
+        rows = [row for row in encode_pictures(encoder, view, pictures) if row]  # an edited crop may refuse a box
         first_image = open_picture(pictures[0])
-    parts = [part for row in rows if row for part in view.read(row)]  # an edited crop may refuse a box
+    parts = [part for row in rows for part in view.read(row)]
+    parts.append(np.array([[len(row)] for row in rows], np.float32))  # rows of another size have another format
     if view.unrounded:
         with torch.inference_mode():
             parts.append(view.unrounded(encoder, view.prepare(encoder, first_image)).numpy())

@@ -65,7 +65,7 @@ def _make_row(whole: Tensor, patches: Tensor) -> bytes:
     fields = ((whole / whole.norm()).numpy(), levels.numpy(), layout.numpy())
     return np.array(fields, _row_type(width)).tobytes()
 
-# %% ../../nbs/lib/backbones/regions.ipynb #813267b1
+# %% ../../nbs/lib/backbones/regions.ipynb #8eaa5df3
 def _uncropped(encoder: Backbone, image: Image.Image) -> Tensor:
     return encoder.preprocess_uncropped(image)
 
@@ -83,9 +83,11 @@ def _embed_regions(encoder: Backbone, pixels: list[Tensor]) -> list[bytes]:
 
 
 def _read_row(row: bytes) -> list[Array]:
-    """Read the whole vector, and the region at each cell of the layout, so that the regions' order does not matter."""
+    """Read a row into parts that do not depend on the order of its regions."""
     (fields,) = np.frombuffer(row, _row_type_of_size(len(row)))
-    return [fields["whole"][None], fields["regions"][fields["layout"].ravel()]]
+    region_of_cell = fields["layout"].ravel()
+    areas = np.sort(np.bincount(region_of_cell, minlength=N_REGIONS))
+    return [fields["whole"][None], fields["regions"][region_of_cell], areas[:, None]]
 
 
 def _all_patches(encoder: Backbone, pixels: Tensor) -> Tensor:

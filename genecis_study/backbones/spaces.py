@@ -18,7 +18,7 @@ from ..core.arrays import Array
 from ..core.keys import key_of
 from ..core.store import Store
 
-# %% ../../nbs/lib/backbones/spaces.ipynb #7257ffb6
+# %% ../../nbs/lib/backbones/spaces.ipynb #df82d280
 def _is_empty(store: Store, space: str) -> bool:
     return store.db.execute("SELECT 1 FROM rows WHERE space = ? LIMIT 1", [space]).fetchone() is None
 
@@ -36,10 +36,11 @@ def _unpack(packed: bytes) -> list[Array]:
 
 def _join(store: Store, space: str, probe: Probe, output: list[Array]) -> bool:
     """Join `space`, unless it holds the features of code that does something else. `output` is that of `probe`."""
-    if stored := next(store.get("probes", [space])):
+    key = f"the probe of {space}"
+    if stored := next(store.get("probes", [key])):
         return agree(output, _unpack(stored))
     if _is_empty(store, space) or is_as_released(probe):
-        store.put("probes", [(space, _pack(output))])
+        store.put("probes", [(key, _pack(output))])
         return True
     return False
 

@@ -5,28 +5,32 @@
 # %% auto #0
 __all__ = ['Case', 'read_cases', 'compose_batch']
 
-# %% ../../nbs/lib/composing/cases.ipynb #bbd4282e
+# %% ../../nbs/lib/composing/cases.ipynb #28c13e70
 import difflib
 import re
 import unicodedata
+from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
 from .edits import Edit, make_edit
-from .files import check_output, compose, load_model
+from .files import compose, load_model
+from .prompts import Point, read_points
+from .storage import check_output
 from ..core.errors import InputError, listed, note
 from ..files.tables import read_rows
 
 if TYPE_CHECKING:
     from genecis_study.composing.compositor import Compositor
-else:
-    Compositor = Any  # the site evaluates annotations
 
-# %% ../../nbs/lib/composing/cases.ipynb #291f5b94
+# %% ../../nbs/lib/composing/cases.ipynb #ee385418
 _EDGES = ["x0", "y0", "x1", "y1"]
-_COLUMNS = ["background", "object", "mask", "out", *_EDGES, *Edit.model_fields]
+_COLUMNS = ["background", "object", "mask", "out", "pick", "behind", "replace", *_EDGES, *Edit.model_fields]
+_ANSWERS = dict.fromkeys(["yes", "y", "true", "1", "x"], True) | dict.fromkeys(["no", "n", "false", "0"], False)
+_LONGEST_STEM = 80  # characters of each input's name that go into the result's
+_MISSPELT = 0.85  # how like one of our columns another must be to count as a misspelling
 
 
 class Case(NamedTuple):
@@ -37,18 +41,29 @@ class Case(NamedTuple):
     mask: Path | None
     edit: Edit
     name: str  # of the result's file
+    pick: tuple[Point, ...] = ()
+    behind: tuple[Point, ...] = ()
+    replace: bool = False
 
 
-def _file(folder: Path, name: str) -> Path:
-    spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]  # macOS stores accents apart
-    paths = [folder / Path(one.replace("\\", "/")).expanduser() for one in spellings]
-    if not (found := next(filter(Path.is_file, paths), None)):
-        raise InputError(f"The file {paths[0]} does not exist.")
-    return found
+def _file(row: dict[str, str], column: str, folder: Path) -> Path:
+    name = row.get(column)
+    if not name:
+        raise InputError(f"It names no {column}.")
+    spellings = [
+        name,
+        unicodedata.normalize("NFC", name),
+        unicodedata.normalize("NFD", name),
+    ]  # macOS stores accents apart
+    paths = [folder / Path(spelling.replace("\\", "/")).expanduser() for spelling in spellings]
+    for path in paths:
+        if path.is_file():
+            return path
+    raise InputError(f"The file {paths[0]} does not exist.")
 
 
 def _number(name: str, cell: str) -> str:
-    """`cell` as Python writes numbers."""
+    """Write `cell` as Python writes numbers."""
     plain = unicodedata.normalize("NFKC", cell).replace("−", "-")
     if name == "box":
         return plain
@@ -57,60 +72,103 @@ def _number(name: str, cell: str) -> str:
     return plain.replace(" ", "").replace(",", ".")
 
 
-def _case(row: dict[str, str], number: int, folder: Path, options: dict[str, Any]) -> Case:
-    paths = {name: _file(folder, row[name]) for name in _COLUMNS[:3] if row.get(name)}
-    for name in _COLUMNS[:2]:
-        if name not in paths:
-            raise InputError(f"It names no {name}.")
-    numbers = {name: _number(name, row[name]) for name in [*_EDGES, *Edit.model_fields] if row.get(name)}
-    given: dict[str, Any] = {name: cell for name, cell in numbers.items() if name not in _EDGES}
-    edit = make_edit(**options | {"box": [numbers.get(edge, "") for edge in _EDGES]} | given)
-    name = (
-        row.get("out", "").replace("\\", "/")
-        or f"{number:03d}_{paths['background'].stem[:80]}_{paths['object'].stem[:80]}.png"
-    )
+def _points(row: dict[str, str], column: str) -> tuple[Point, ...]:
+    """Read a cell such as `10,20` or `(10, 20); (30, 40)`."""
+    numbers = re.findall(r"[^\s,;()\[\]]+", unicodedata.normalize("NFKC", row.get(column, "")))
+    return read_points([",".join(pair) for pair in batched(numbers, 2, strict=False)], f"point in the column {column}")
+
+
+def _replaces(row: dict[str, str], otherwise: bool) -> bool:
+    cell = row.get("replace", "")
+    if cell and cell.lower() not in _ANSWERS:
+        raise InputError(f"Its replace must be yes or no, not '{cell}'.")
+    return _ANSWERS.get(cell.lower(), otherwise)
+
+
+def _case(row: dict[str, str], number: int, folder: Path, replace: bool, options: dict[str, Any]) -> Case:
+    background = _file(row, "background", folder)
+    object = _file(row, "object", folder)
+    mask = _file(row, "mask", folder) if row.get("mask") else None
+    box = [_number(edge, row.get(edge, "")) for edge in _EDGES]
+    given = {name: _number(name, row[name]) for name in Edit.model_fields if row.get(name)}
+    edit = make_edit(**options | {"box": box} | given)
+    usual_name = f"{number:03d}_{background.stem[:_LONGEST_STEM]}_{object.stem[:_LONGEST_STEM]}.png"
+    name = row.get("out", "").replace("\\", "/") or usual_name
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"The result {name} must lie within the output folder.")
-    return Case(paths["background"], paths["object"], paths.get("mask"), edit, name)
+    return Case(
+        background, object, mask, edit, name, _points(row, "pick"), _points(row, "behind"), _replaces(row, replace)
+    )
 
 
-def read_cases(table: Path, **options: Any) -> list[Case]:
-    """The cases of a CSV or TSV file."""
-    rows, cases = read_rows(table, ["background", "object"]), []
-    for column in sorted(rows[0].keys() - set(_COLUMNS)):
-        if close := difflib.get_close_matches(column, _COLUMNS, 1, 0.85):
+def read_cases(table: Path, replace: bool = False, **options: Any) -> list[Case]:
+    """Read the cases of a CSV or TSV file. `replace` and the `options` hold where a row says nothing."""
+    rows = read_rows(table, ["background", "object"])
+    columns = rows[0].keys()
+    for column in sorted(columns - set(_COLUMNS)):
+        if close := difflib.get_close_matches(column, _COLUMNS, 1, _MISSPELT):
             raise InputError(f"{table} has the column '{column}'. Did you mean '{close[0]}'?")
-    if ("box" in rows[0]) == (rows[0].keys() >= set(_EDGES)):
+    if ("box" in columns) == (columns >= set(_EDGES)):
         raise InputError(f"{table} needs either the column box or the columns {', '.join(_EDGES)}.")
+    cases = []
     for number, row in enumerate(rows, 1):
         try:
-            cases.append(_case(row, number, table.parent, options))
+            cases.append(_case(row, number, table.parent, replace, options))
         except InputError as error:
             raise InputError(f"{table}, case {number}: {error}") from None
     return cases
 
-# %% ../../nbs/lib/composing/cases.ipynb #1f83546e
-def compose_batch(
-    table: str | Path, out: str | Path, model: str | Path | Compositor | None = None, **options: Any
-) -> list[Path]:
-    """Compose every case of `table` into the folder `out`, and return the files. The options are those of `compose`."""
-    cases, folder = read_cases(Path(table).expanduser(), **options), Path(out).expanduser()
-    inputs = {(stat.st_dev, stat.st_ino): path for case in cases for path in case[:3] if path and (stat := path.stat())}
+# %% ../../nbs/lib/composing/cases.ipynb #99579c7e
+def _identity(path: Path) -> tuple[int, int]:
+    """Name the file at `path` in a way that links and spellings do not change."""
+    stat = path.stat()
+    return stat.st_dev, stat.st_ino
+
+
+def _check_outputs(cases: list[Case], folder: Path, table: str | Path, layers: bool) -> None:
+    inputs = {_identity(path): path for case in cases for path in (case.background, case.object, case.mask) if path}
     taken: dict[str, int] = {}
     for number, case in enumerate(cases, 1):
-        target = folder / case.name
-        check_output(target, [inputs.get((target.stat().st_dev, target.stat().st_ino))] if target.exists() else [])
-        if (earlier := taken.setdefault(str(target).casefold(), number)) != number:
-            raise InputError(f"Cases {earlier} and {number} of {table} would both be written to {target}.")
-    compositor, failed = load_model(model), []
+        picture_file = folder / case.name
+        check_output(picture_file, [inputs.get(_identity(picture_file))] if picture_file.exists() else [])
+        for target in [picture_file, picture_file.with_suffix(".ora")] if layers else [picture_file]:
+            earlier = taken.setdefault(str(target).casefold(), number)
+            if earlier != number:
+                raise InputError(f"Cases {earlier} and {number} of {table} would both be written to {target}.")
+
+
+def compose_batch(
+    table: str | Path,
+    out: str | Path,
+    model: str | Path | Compositor | None = None,
+    *,
+    layers: bool = False,
+    keep_gps: bool = False,
+    **options: Any,
+) -> list[Path]:
+    """Compose every case of `table` into the folder `out`, and return the pictures' files.
+
+    With `layers`, each has an OpenRaster file beside it. The options are `replace` and those of `compose`.
+    """
+    cases = read_cases(Path(table).expanduser(), **options)
+    folder = Path(out).expanduser()
+    _check_outputs(cases, folder, table, layers)
+    compositor = load_model(model)
+    failed = []
     for number, case in enumerate(tqdm(cases, "Composing", unit="case", delay=1), 1):
+        target = folder / case.name
         try:
             compose(
                 case.background,
                 case.object,
-                out=folder / case.name,
+                out=target,
                 mask=case.mask,
                 model=compositor,
+                pick=case.pick,
+                behind=case.behind,
+                replace=case.replace,
+                layers=target.with_suffix(".ora") if layers else None,
+                keep_gps=keep_gps,
                 **case.edit.model_dump(),
             )
         except InputError as error:

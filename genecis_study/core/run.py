@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'make_run', 'notebook_run']
 
-# %% ../../nbs/lib/core/run.ipynb #500fbe70
+# %% ../../nbs/lib/core/run.ipynb #f837a255
 import os
 import shlex
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from .checkout import checkout_settings, project_dir
+from .checkout import checkout_settings, data_dir, out_dir
 from .config import Config, config_classes, read_preset
 from .errors import InputError
 from .parameters import absolute, check_names, checked_values, make_config, notebook_parameters
@@ -154,13 +154,12 @@ class Run:
         edits = tuple(edit for module in modules if (edit := self._edits[module]))
         return [Variant(modules), Variant(modules, edits)] if edits else [Variant(modules)]
 
-# %% ../../nbs/lib/core/run.ipynb #640674f3
+# %% ../../nbs/lib/core/run.ipynb #a1c39c85
 def make_run(preset: str | None = None, **parameters: Any) -> Run:
     """Make the run of `preset` with the user's `parameters`. A parameter that is None keeps its usual value."""
     check_names(parameters)
     given = {name: value for name, value in parameters.items() if value is not None}
-    settings = checkout_settings()
-    preset = preset or settings.get("preset", "demo")
+    preset = preset or checkout_settings().get("preset", "demo")
     preset_values = read_preset(preset)
     check_names(preset_values)
 
@@ -170,11 +169,10 @@ def make_run(preset: str | None = None, **parameters: Any) -> Run:
     values = checked_values(kept | given)
     values |= {name: absolute(values[name]) for name in given if name in values}
 
-    folders = {"data": project_dir() / "data", "out": project_dir()} | settings | given
     run = Run(
         preset=preset,
-        data=Path(folders["data"]).expanduser().resolve(),
-        out=Path(folders["out"]).expanduser().resolve(),
+        data=Path(given.get("data") or data_dir()).expanduser().resolve(),
+        out=Path(given.get("out") or out_dir()).expanduser().resolve(),
         cluster=given.get("cluster"),
         values=values,
         given=frozenset(given),

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['stock', 'Edit', 'Variant', 'save_edit', 'load_edit']
 
-# %% ../../nbs/lib/core/variants.ipynb #dcc6f512
+# %% ../../nbs/lib/core/variants.ipynb #8ea34f79
+import io
 import json
 import pickle
 import platform
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAliasType
 
 import cloudpickle
 
@@ -62,7 +63,15 @@ class Variant:
                 return definition
         raise KeyError(f"None of {', '.join(self.modules)} defines {name}.")
 
-# %% ../../nbs/lib/core/variants.ipynb #02ac946b
+# %% ../../nbs/lib/core/variants.ipynb #9823e57a
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        """Pickle a notebook's `type X = ...` as `Any`. It only annotates, and the next notebook has no such name."""
+        if isinstance(value, TypeAliasType) and value.__module__ == "__main__":
+            return TypeAliasType, (value.__name__, Any)
+        return super().reducer_override(value)
+
+
 def _pickle_path(digest: str) -> Path:
     return cache_dir() / "edits" / f"{int(digest, 16):x}-{platform.python_version()}.pickle"
 
@@ -70,11 +79,12 @@ def _pickle_path(digest: str) -> Path:
 def save_edit(edit: Edit, pointer: Path) -> None:
     """Keep `edit` for later notebooks, which find it through the file `pointer`."""
     key = key_of(edit.definitions)
+    data = io.BytesIO()
     try:
-        data = cloudpickle.dumps(edit.definitions)
+        _Pickler(data).dump(edit.definitions)
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"The edit cannot be passed on to later notebooks: {error}.") from None
-    write_if_changed(_pickle_path(key), data)
+    write_if_changed(_pickle_path(key), data.getvalue())
     write_if_changed(pointer, json.dumps({"notebook": edit.notebook, "key": key}).encode())
 
 

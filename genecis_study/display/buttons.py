@@ -12,19 +12,25 @@ from typing import Any
 import anywidget
 import traitlets
 
-# %% ../../nbs/lib/display/buttons.ipynb #19824020
+# %% ../../nbs/lib/display/buttons.ipynb #df77166b
 class PatientButton(anywidget.AnyWidget):  # type: ignore[misc]
     """A button called `label`, which calls `clicked`."""
 
     label = traitlets.Unicode().tag(sync=True)
     _esm = """
+    const SETTLING_MS = 50;  // time for the browser to send the changes that it held back
     function render({ model, el }) {
-      const view = Math.random(), button = el.appendChild(document.createElement("button"));
+      const view = Math.random();  // tells this button from other views of the same widget
+      const button = el.appendChild(document.createElement("button"));
       button.textContent = model.get("label");
       button.className = "jupyter-widgets jupyter-button widget-button";
-      button.onclick = () => model.send({ view, settled: false });
-      const again = () => model.send({ view, settled: true });
-      model.on("msg:custom", (click) => click.view === view && setTimeout(again, 50));
+      button.onclick = (event) => {
+        const isSecondOfADoubleClick = event.detail > 1;
+        if (!isSecondOfADoubleClick) model.send({ view, settled: false });
+      };
+      model.on("msg:custom", (click) => {
+        if (click.view === view) setTimeout(() => model.send({ view, settled: true }), SETTLING_MS);
+      });
     }
     export default { render };
     """

@@ -21,63 +21,83 @@ from ..core.errors import InputError
 from .plots import RED, Tile
 from ..files.pictures import on_white
 
-# %% ../../nbs/lib/display/cards.ipynb #7d5416e6
-def spotlight(image: Image.Image, heat: Array) -> Image.Image:
-    """`image`, darkened where `heat` is near 0."""
-    mask = Image.fromarray(np.uint8(100 + 155 * heat)).resize(image.size, Image.Resampling.BICUBIC)
-    mask = mask.filter(ImageFilter.GaussianBlur(max(image.size) / 60))
-    return Image.composite(image, Image.new("RGB", image.size, "#101030"), mask)
+# %% ../../nbs/lib/display/cards.ipynb #316c172e
+_SHADE = "#101030"
+_LEAST_OPACITY = 100  # of 255, so that the photo still shows through the shade
+_BLURS_PER_SIDE = 60  # a blur of this fraction of the photo hides the heat map's square cells
 
-# %% ../../nbs/lib/display/cards.ipynb #71a9839c
-SIZE = 132
+
+def spotlight(image: Image.Image, heat: Array) -> Image.Image:
+    """Darken `image` where `heat`, a grid of values from 0 to 1, is low."""
+    opacity = _LEAST_OPACITY + (255 - _LEAST_OPACITY) * heat
+    mask = Image.fromarray(opacity.astype(np.uint8)).resize(image.size, Image.Resampling.BICUBIC)
+    mask = mask.filter(ImageFilter.GaussianBlur(max(image.size) / _BLURS_PER_SIDE))
+    return Image.composite(image, Image.new("RGB", image.size, _SHADE), mask)
+
+# %% ../../nbs/lib/display/cards.ipynb #f3c0e162
+SIZE = 132  # the side of a card's photo on the page
+_PIXELS = 2 * SIZE  # sharp on a dense screen
+_FRAME = 4  # the thickness of a frame, in pixels
 
 
 def text(words: str, style: str = "") -> Any:
-    """A widget that shows `words` as they are."""
+    """Make a widget that shows `words` as they are, in the CSS `style`."""
     return widgets.HTML(f'<div style="line-height: 1.3; overflow-wrap: anywhere; {style}">{html.escape(words)}</div>')
 
 
 def preview(image: Image.Image, side: int) -> bytes:
-    """`image` as a JPEG that fits a square of `side`."""
-    small, data = image.reduce(max(max(image.size) // (2 * side), 1)), io.BytesIO()
+    """Encode `image` as a JPEG that fits a square of `side` pixels."""
+    # Averaging whole blocks is quick, so it does most of the shrinking, down to twice the final size.
+    factor = max(image.size) // (2 * side)
+    small = image.reduce(max(factor, 1))
     small.thumbnail((side, side))
-    on_white(small).save(data, "jpeg", quality=88, icc_profile=image.info.get("icc_profile"))
-    return data.getvalue()
+    file = io.BytesIO()
+    on_white(small).save(file, "jpeg", quality=88, icc_profile=image.info.get("icc_profile"))
+    return file.getvalue()
 
 
 def card(tile: Tile, heat: Array | None = None, on_click: Callable[[], None] | None = None) -> Any:
-    """A photo above its label."""
-    image = ImageOps.contain(tile.image(2 * SIZE), (2 * SIZE, 2 * SIZE))
-    data = preview(image if heat is None else spotlight(image, heat), 2 * SIZE)
+    """Make a widget of a photo above its label."""
+    image = ImageOps.contain(tile.image(_PIXELS), (_PIXELS, _PIXELS))
+    if heat is not None:
+        image = spotlight(image, heat)
     place = {"grid_area": "1 / 1", "width": f"{SIZE}px", "height": f"{SIZE}px", "margin": "0"}
-    frame = {"object_fit": "contain", "border": f"4px solid {tile.frame}" if tile.frame else None}
-    layers = [widgets.Image(value=data, format="jpeg", layout=place | frame)]
+    frame = {"object_fit": "contain", "border": f"{_FRAME}px solid {tile.frame}" if tile.frame else None}
+    layers = [widgets.Image(value=preview(image, _PIXELS), format="jpeg", layout=place | frame)]
     if on_click:
-        layers.append(
-            widgets.Button(tooltip="Use as the reference", layout=place, style={"button_color": "transparent"})
-        )
-        layers[-1].on_click(lambda _: on_click())
-    layout = {"width": f"{SIZE + 4}px", "margin": "2px"}
+        button = widgets.Button(tooltip="Use as the reference", layout=place, style={"button_color": "transparent"})
+        button.on_click(lambda _: on_click())
+        layers.append(button)
+    layout = {"width": f"{SIZE + _FRAME}px", "margin": "2px"}
     return widgets.VBox([widgets.GridBox(layers), text(tile.label, "font-size: 11px")], layout=layout)
 
 
 def shelf(title: str, cards: Sequence[Any]) -> Any:
-    """`cards` in rows, under `title`."""
+    """Lay out `cards` in rows, under `title`."""
     return widgets.VBox([text(title, "font-weight: bold"), widgets.HBox(list(cards), layout={"flex_flow": "row wrap"})])
+
+# %% ../../nbs/lib/display/cards.ipynb #dc2db132
+def _close(widget: Any) -> None:
+    """Close `widget` and all that it holds. Its layout and its style are widgets too."""
+    for child in getattr(widget, "children", ()):
+        _close(child)
+    widget.layout.close()
+    if hasattr(widget, "style"):
+        widget.style.close()
+    widget.close()
 
 
 def show(box: Any, children: Sequence[Any]) -> None:
-    """Replace what `box` holds, and free the old widgets, which the kernel would otherwise keep for ever."""
-    old, box.children = list(box.children), list(children)
-    while old:
-        old.extend(getattr(widget := old.pop(), "children", ()))
-        for part in filter(None, [widget.layout, getattr(widget, "style", None), widget]):
-            part.close()
+    """Replace what `box` holds with `children`, and close the old widgets."""
+    old_children = box.children
+    box.children = list(children)
+    for child in old_children:
+        _close(child)
 
 
 @contextmanager
 def working(status: Any, doing: str) -> Iterator[None]:
-    """Show `doing` in the box `status` meanwhile, and afterwards the message of an `InputError`."""
+    """Show `doing` in the box `status` while the block runs. If it meets bad input, show the message there."""
     show(status, [text(doing)])
     try:
         yield

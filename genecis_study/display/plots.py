@@ -5,34 +5,42 @@
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'literal', 'new_figure', 'Tile', 'picture_grid']
 
-# %% ../../nbs/lib/display/plots.ipynb #2721e68d
+# %% ../../nbs/lib/display/plots.ipynb #03a58714
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from ..core.errors import InputError
 from ..files.pictures import Picture, on_white, open_picture
 
-# %% ../../nbs/lib/display/plots.ipynb #0a6dcc69
-BLUE, ORANGE, GREEN, RED = (sns.color_palette("colorblind").as_hex()[index] for index in range(4))
+# %% ../../nbs/lib/display/plots.ipynb #da4787ff
+BLUE, ORANGE, GREEN, RED = sns.color_palette("colorblind", 4).as_hex()
 
 
 def literal(text: str) -> str:
-    """`text` in the form in which matplotlib draws it as it is."""
+    """Escape `text`, so that matplotlib draws it as it is."""
     return text.replace("$", r"\$")
 
 
 def new_figure(width: float, height: float) -> Figure:
-    """An empty figure in the study's style, which a notebook shows when it is a cell's value."""
+    """Make an empty figure in the study's style. A notebook shows it only when it is a cell's value."""
     sns.set_theme(style="whitegrid", palette="colorblind", font_scale=0.9)
     figure = plt.figure(figsize=(width, height), layout="constrained")
     plt.close(figure)
     return figure
+
+# %% ../../nbs/lib/display/plots.ipynb #48918f3c
+_TILE_PIXELS = 256
+_TILE_WIDTH = 1.8  # inches, as are the next three
+_TILE_HEIGHT = 2.1  # with its label
+_TITLE_WIDTH = 7
+_TITLE_HEIGHT = 0.6
 
 
 class Tile(NamedTuple):
@@ -43,23 +51,28 @@ class Tile(NamedTuple):
     frame: str | None = None  # a colour
 
     def image(self, at_least: int) -> Image.Image:
-        """The pixels to show."""
+        """Give the pixels to show. A large photo may be reduced to `at_least` pixels a side."""
         return open_picture(self.picture, at_least) if isinstance(self.picture, Picture) else on_white(self.picture)
 
 
+def _draw_tile(axes: Axes, tile: Tile) -> None:
+    try:
+        axes.imshow(ImageOps.contain(tile.image(_TILE_PIXELS), (_TILE_PIXELS, _TILE_PIXELS)))
+    except InputError:
+        axes.text(0.5, 0.5, "unreadable", ha="center")
+    label = textwrap.fill(tile.label, width=26, max_lines=3, placeholder="…")
+    axes.set_title(literal(label), fontsize=8)
+    for spine in axes.spines.values():
+        spine.set(color=tile.frame or "none", linewidth=4)
+
+
 def picture_grid(rows: Sequence[Sequence[Tile]], title: str) -> Figure:
-    """Rows of labelled pictures."""
+    """Draw `rows` of labelled pictures."""
     columns = max(map(len, rows), default=1)
-    figure = new_figure(max(1.8 * columns, 7), 2.1 * len(rows) + 0.6)
+    figure = new_figure(max(_TILE_WIDTH * columns, _TITLE_WIDTH), _TILE_HEIGHT * len(rows) + _TITLE_HEIGHT)
     figure.suptitle(literal(title))
     for row, tiles in enumerate(rows):
         for column, tile in enumerate(tiles):
-            axes = figure.add_subplot(len(rows), columns, row * columns + column + 1, xticks=[], yticks=[])
-            try:
-                axes.imshow(ImageOps.contain(tile.image(256), (256, 256)))
-            except InputError:
-                axes.text(0.5, 0.5, "unreadable", ha="center")
-            axes.set_title(literal(textwrap.fill(tile.label, 26, max_lines=3, placeholder="…")), fontsize=8)
-            for spine in axes.spines.values():
-                spine.set(color=tile.frame or "none", linewidth=4)
+            position = row * columns + column + 1  # matplotlib counts from 1
+            _draw_tile(figure.add_subplot(len(rows), columns, position, xticks=[], yticks=[]), tile)
     return figure

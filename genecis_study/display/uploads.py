@@ -14,22 +14,25 @@ from typing import Any
 import anywidget
 import traitlets
 
-# %% ../../nbs/lib/display/uploads.ipynb #92fa51f7
+# %% ../../nbs/lib/display/uploads.ipynb #ac2ea422
 class Upload(anywidget.AnyWidget):  # type: ignore[misc]
     """A button called `label`. `arrived` gets the path of each uploaded file, which lasts as long as the button."""
 
     label = traitlets.Unicode().tag(sync=True)
     _esm = """
+    const PIECE_BYTES = 2 ** 22;
     function render({ model, el }) {
       const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
       const input = make("input", { type: "file", accept: "image/*,.heic", hidden: true });
       const button = make("button", { textContent: model.get("label"), onclick: () => input.click() });
       button.className = "jupyter-widgets jupyter-button widget-button";
       input.onchange = async () => {
-        const file = input.files[0], piece = 2 ** 22;
-        for (let start = 0; file && (start === 0 || start < file.size); start += piece) {
-          const bytes = await file.slice(start, start + piece).arrayBuffer();
-          model.send({ name: file.name, first: start === 0, last: start + piece >= file.size }, undefined, [bytes]);
+        const file = input.files[0];
+        if (!file) return;
+        const pieces = Math.max(Math.ceil(file.size / PIECE_BYTES), 1);  // an empty file is sent too
+        for (let piece = 0; piece < pieces; piece++) {
+          const bytes = await file.slice(piece * PIECE_BYTES, (piece + 1) * PIECE_BYTES).arrayBuffer();
+          model.send({ name: file.name, first: piece === 0, last: piece === pieces - 1 }, undefined, [bytes]);
         }
         input.value = "";  // so that the same file can be chosen again
       };
@@ -40,12 +43,14 @@ class Upload(anywidget.AnyWidget):  # type: ignore[misc]
 
     def __init__(self, label: str, arrived: Callable[[Path], object]) -> None:
         super().__init__(label=label)
-        self.arrived, self.folder = arrived, tempfile.TemporaryDirectory()
+        self.arrived = arrived
+        self.folder = tempfile.TemporaryDirectory()
         self.on_msg(self._receive)
 
     def _receive(self, _: Any, piece: dict[str, Any], buffers: list[Any]) -> None:
         if piece["first"]:
-            self.path = Path(tempfile.mkdtemp(dir=self.folder.name), Path(piece["name"]).name)
+            own_folder = tempfile.mkdtemp(dir=self.folder.name)  # two uploads may have one name
+            self.path = Path(own_folder, Path(piece["name"]).name)
         with self.path.open("ab") as file:
             file.writelines(buffers)
         if piece["last"]:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['SOURCES', 'MAX_UNPACKED', 'Source', 'fetch', 'download']
 
-# %% ../../nbs/lib/files/downloads.ipynb #0920018d
+# %% ../../nbs/lib/files/downloads.ipynb #9d00875f
 import shutil
 import zipfile
 import zlib
 from collections.abc import Collection
+from http import HTTPStatus
 from pathlib import Path
 from time import sleep
 from typing import NamedTuple
@@ -18,30 +19,36 @@ import requests
 from filelock import FileLock
 from tqdm import tqdm
 
-from ..core.checkout import project_dir
+from ..core.checkout import data_dir
 from ..core.errors import InputError
 from ..core.workspace import file_hash, writing
 
-# %% ../../nbs/lib/files/downloads.ipynb #d913f317
+# %% ../../nbs/lib/files/downloads.ipynb #171fd86f
 class Source(NamedTuple):
-    """A file to download, and where it goes under the data folder; a zip is unpacked and holds that folder."""
+    """A file to download."""
 
     url: str
-    target: str
+    target: str  # under the data folder; if its name is not the URL's, it is the folder that a zip holds
     sha256: str | None = None
+
+    @property
+    def file_name(self) -> str:
+        """The last part of the URL."""
+        return self.url.rpartition("/")[2]
 
 
 _TEMPLATES = "https://raw.githubusercontent.com/facebookresearch/genecis/0c5c968c01b8ccffcc0990af2b430d21d7a12f49"
 _GENOME = "https://cs.stanford.edu/people/rak248/VG_100K_2"
+_TEMPLATE_HASHES = {
+    "focus_attribute": "33edb4aba762c74d948a941eaa021273e6bc85f1e0e776837e8c1ca917b2b7f2",
+    "change_attribute": "f256e04f7ea3c3e41fa0ef95a02164dab71c4b1fd57e5c296692ce511ccf7916",
+    "focus_object": "ee6de86ffb78ad989986b65f7e74e5627a90c1395a8cdc4aed8da3d92f4c016c",
+    "change_object": "0a5145984f7d8594c457a3609288ae2acfcdb6b72bd0309220e616300c9beac8",
+}
 SOURCES = {
     "templates": [
         Source(f"{_TEMPLATES}/genecis/{task}.json", f"genecis/{task}.json", sha256)
-        for task, sha256 in {
-            "focus_attribute": "33edb4aba762c74d948a941eaa021273e6bc85f1e0e776837e8c1ca917b2b7f2",
-            "change_attribute": "f256e04f7ea3c3e41fa0ef95a02164dab71c4b1fd57e5c296692ce511ccf7916",
-            "focus_object": "ee6de86ffb78ad989986b65f7e74e5627a90c1395a8cdc4aed8da3d92f4c016c",
-            "change_object": "0a5145984f7d8594c457a3609288ae2acfcdb6b72bd0309220e616300c9beac8",
-        }.items()
+        for task, sha256 in _TEMPLATE_HASHES.items()
     ],
     "coco": [
         Source(
@@ -56,25 +63,48 @@ SOURCES = {
     ],
 }
 
-# %% ../../nbs/lib/files/downloads.ipynb #d05c1c7d
-MAX_UNPACKED = 200 * 10**9  # bytes; Visual Genome has 15 GB
+# %% ../../nbs/lib/files/downloads.ipynb #010efd91
+_TIMEOUT = 60  # seconds of silence from the server
+_CHUNK_BYTES = 2**16
+
+
+def _receive(response: requests.Response, part: Path, name: str) -> None:
+    """Add the body of `response` to the file `part`, or replace that file if the server sends everything again."""
+    continues = response.status_code == HTTPStatus.PARTIAL_CONTENT
+    with part.open("ab" if continues else "wb") as file:
+        total = file.tell() + int(response.headers.get("Content-Length", 0))
+        with tqdm(desc=name, initial=file.tell(), total=total, unit="B", unit_scale=True, delay=1) as progress:
+            for chunk in response.iter_content(_CHUNK_BYTES):
+                file.write(chunk)
+                progress.update(len(chunk))
 
 
 def _resume(source: Source, part: Path) -> None:
-    have = part.stat().st_size if part.exists() else 0
-    headers = {"Range": f"bytes={have}-", "Accept-Encoding": "identity"}
-    with requests.get(source.url, headers=headers, stream=True, timeout=60) as response:
-        if response.status_code != 416:  # 416: nothing is left to send
+    """Complete the file `part`, and check it."""
+    received = part.stat().st_size if part.exists() else 0
+    headers = {"Range": f"bytes={received}-", "Accept-Encoding": "identity"}
+    with requests.get(source.url, headers=headers, stream=True, timeout=_TIMEOUT) as response:
+        is_complete = response.status_code == HTTPStatus.RANGE_NOT_SATISFIABLE
+        if not is_complete:
             response.raise_for_status()
-            have = have if response.status_code == 206 else 0
-            total = have + int(response.headers.get("Content-Length", 0))
-            progress = tqdm(desc=part.stem[1:], initial=have, total=total, unit="B", unit_scale=True, delay=1)
-            with part.open("ab" if have else "wb") as file, progress:
-                for chunk in response.iter_content(2**16):
-                    progress.update(file.write(chunk))
+            _receive(response, part, source.file_name)
     if source.sha256 and file_hash(part) != source.sha256:
         part.unlink()
         raise requests.RequestException("what arrived has the wrong SHA256.")
+
+
+def _resume_with_retries(source: Source, part: Path, retries: int) -> None:
+    for attempt in range(retries + 1):
+        try:
+            _resume(source, part)
+            return
+        except requests.RequestException as error:
+            if attempt == retries:
+                raise InputError(f"Cannot download {source.url}: {error}") from None
+        sleep(attempt + 1)
+
+# %% ../../nbs/lib/files/downloads.ipynb #4f881c13
+MAX_UNPACKED = 200 * 10**9  # bytes; Visual Genome has 15 GB
 
 
 def _unpack(archive: Path, target: Path) -> None:
@@ -95,33 +125,29 @@ def _unpack(archive: Path, target: Path) -> None:
         raise InputError(f"The download of {target.name} is damaged ({error}). Run again to fetch it anew.") from None
     archive.unlink()
 
-
+# %% ../../nbs/lib/files/downloads.ipynb #e5b3b049
 def fetch(source: Source, data: Path, retries: int = 3) -> Path:
-    """Download `source` into the folder `data`, unless it is there."""
-    target, name = data / source.target, source.url.rpartition("/")[2]
+    """Download `source` into the folder `data`, unless it is there already."""
+    target = data / source.target
     if target.exists():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_name(f".{name}.lock")):
-        part, failures = target.with_name(f".{name}.part"), 0
-        while not target.exists():
-            try:
-                _resume(source, part)
-            except requests.RequestException as error:
-                if (failures := failures + 1) > retries:
-                    raise InputError(f"Cannot download {source.url}: {error}") from None
-                sleep(failures)
-            else:
-                (Path.replace if name == target.name else _unpack)(part, target)
+    with FileLock(target.with_name(f".{source.file_name}.lock")):
+        if target.exists():  # another run fetched it while we waited
+            return target
+        part = target.with_name(f".{source.file_name}.part")
+        _resume_with_retries(source, part, retries)
+        if source.file_name == target.name:
+            part.replace(target)
+        else:
+            _unpack(part, target)
     return target
 
 
 def download(names: Collection[str], data: str | Path | None = None) -> list[Path]:
-    """Download `templates`, `coco` or `visual_genome` into the folder `data`."""
-    if unknown := [name for name in names if name not in SOURCES]:
-        raise InputError(f"There is no download '{unknown[0]}'. Choose from {', '.join(SOURCES)}.")
-    return [
-        fetch(source, Path(data or project_dir() / "data").expanduser().absolute())
-        for name in names
-        for source in SOURCES[name]
-    ]
+    """Download any of `templates`, `coco` and `visual_genome` into the folder `data`."""
+    for name in names:
+        if name not in SOURCES:
+            raise InputError(f"There is no download '{name}'. Choose from {', '.join(SOURCES)}.")
+    folder = Path(data or data_dir()).expanduser().absolute()
+    return [fetch(source, folder) for name in names for source in SOURCES[name]]

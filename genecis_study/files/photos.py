@@ -5,41 +5,53 @@
 # %% auto #0
 __all__ = ['Photos']
 
-# %% ../../nbs/lib/files/photos.ipynb #edadf0a3
+# %% ../../nbs/lib/files/photos.ipynb #95553411
 import filecmp
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..core.errors import InputError
 from .pictures import find_files
 
-# %% ../../nbs/lib/files/photos.ipynb #231785fe
-def _plain(name: str) -> str:
+# %% ../../nbs/lib/files/photos.ipynb #d45c3801
+def _normalised(name: str) -> str:
+    """Write `name` with forward slashes, and with accents in one form, since Windows and macOS each have their own."""
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/").removeprefix("./"))
 
 
+def _loose_names(path: str) -> Iterator[str]:
+    """Yield each trailing part of `path` in lower case, with its suffix and without."""
+    parts = path.lower().split("/")
+    for start in range(len(parts)):
+        tail = "/".join(parts[start:])
+        yield tail
+        yield tail.rpartition(".")[0]
+
+
 class Photos:
-    """The photos under `folders`."""
+    """The photos under `folders`, by name."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
-        self._exact: dict[str, list[str]] = defaultdict(list)
-        self._loose: dict[str, list[str]] = defaultdict(list)
+        self._by_exact_name: dict[str, list[str]] = defaultdict(list)
+        self._by_loose_name: dict[str, list[str]] = defaultdict(list)
         for folder in folders:
-            for name, path in find_files(folder).items():
-                self._exact[_plain(name)].append(path)
-                parts = [folder.name, *_plain(name).split("/")]
-                for tail in ("/".join(parts[start:]).lower() for start in range(len(parts))):
-                    self._loose[tail].append(path)
-                    self._loose[tail.rpartition(".")[0]].append(path)
+            for relative_path, path in find_files(folder).items():
+                name = _normalised(relative_path)
+                self._by_exact_name[name].append(path)
+                for loose_name in _loose_names(f"{folder.name}/{name}"):
+                    self._by_loose_name[loose_name].append(path)
 
     def find(self, name: str) -> str | None:
-        """The path of the photo called `name`, or None."""
-        paths = self._exact.get(_plain(name)) or self._loose.get(_plain(name).lower())
+        """Find the path of the photo called `name`, or return None."""
+        normalised = _normalised(name)
+        paths = self._by_exact_name.get(normalised) or self._by_loose_name.get(normalised.lower())
         if not paths:
-            return name if Path(name).is_absolute() and Path(name).is_file() else None
-        for other in paths[1:]:
-            if not filecmp.cmp(paths[0], other, shallow=False):
-                raise InputError(f"The name '{name}' fits both {paths[0]} and {other}. Give a narrower folder.")
-        return paths[0]
+            is_full_path = Path(name).is_absolute() and Path(name).is_file()
+            return name if is_full_path else None
+        first, *others = paths
+        for other in others:
+            if not filecmp.cmp(first, other, shallow=False):
+                raise InputError(f"The name '{name}' fits both {first} and {other}. Give a narrower folder.")
+        return first

@@ -57,7 +57,7 @@ def verdict(claim: Claim, run: Run) -> str:
     outcome = "reproduced" if claim.finding.holds else "not reproduced"
     return outcome if run.name == "paper" else f"{outcome}, on other data"
 
-# %% ../../nbs/lib/report/sections.ipynb #6262b1d5
+# %% ../../nbs/lib/report/sections.ipynb #e535d2d3
 def show_saved(*paths: Path) -> None:
     """Show links to `paths` in the running notebook."""
     from IPython.display import HTML, display
@@ -70,7 +70,7 @@ def show_saved(*paths: Path) -> None:
             links.append(f'<a href="{address}">{escape(path.relative_to(root).as_posix())}</a>')
         else:
             links.append(escape(str(path)))
-    display(HTML(f"<small>Saved: {', '.join(links)}</small>"))  # type: ignore[no-untyped-call]
+    display(HTML(f"<small>Saved: {', '.join(links)}</small>"))
 
 
 def _show(run: Run, table: Table | None, figure: Figure | None, claims: Sequence[Claim]) -> None:
@@ -87,7 +87,7 @@ def _show(run: Run, table: Table | None, figure: Figure | None, claims: Sequence
         columns = ["published (quoted)", "ours [95% interval]", "verdict"]
         shown.append(pd.DataFrame(rows, [claim.text for claim in claims], columns).rename_axis(columns="claim"))
     with pd.option_context("display.max_colwidth", None):
-        display(*shown)  # type: ignore[no-untyped-call]
+        display(*shown)
 
 # %% ../../nbs/lib/report/sections.ipynb #e79ce431
 def publish(

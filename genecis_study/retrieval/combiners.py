@@ -83,7 +83,8 @@ def keep_combiners(data: RetrievalData) -> list[Path]:
         (run.run_dir / EDITED_CHECKPOINT).unlink(missing_ok=True)
     return copies
 
-# %% ../../nbs/lib/retrieval/combiners.ipynb #e1a5bf72
+# %% ../../nbs/lib/retrieval/combiners.ipynb #62a92162
+# The parameters that decide which Combiners a run has.
 _DECIDING = {
     name for config in (Recipe, Repeats, MiningRule, CaptionSource, ModelChoice) for name in config.model_fields
 }
@@ -107,15 +108,17 @@ def _other_training_line(run: Run, name: str, records: Sequence[Record]) -> str 
     """Say how the Combiner of the run `name` differs from this run's, if it does, and how to score it."""
     ours = to_jsonable_python(run.values)
     theirs = min(records, key=lambda record: record.seed).parameters
-    differences = {key: theirs[key] for key in ours if key in theirs and theirs[key] != ours[key]}
     edits = sorted({record.variant for record in records} - {""})
-    if not edits and not differences.keys() & _DECIDING:
+    # An edit is kept in its run's folder, and it takes all of that run's parameters to get there.
+    compared = [key for key in ours if key in theirs and (edits or key in _DECIDING)]
+    differences = {key: theirs[key] for key in compared if theirs[key] != ours[key]}
+    if not differences:
         return None
     usual = to_jsonable_python(make_run(run.preset).values)
     to_set = {key: None if value == usual[key] else value for key, value in differences.items()}
-    what = "".join(["a Combiner", *(f", also {edit}," for edit in edits)])
+    edited = f", and a version {edits[0]}" if edits else ""
     return (
-        f"Not scored here: the run {name} holds {what} trained with {_assignments(differences)}. "
+        f"Not scored here: the run {name} holds a Combiner trained with {_assignments(differences)}{edited}. "
         f"To score it, put {_assignments(to_set)} in the parameters cell above, one to a line, and run again."
     )
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_method', 'evaluate']
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #9ea6e15f
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #0c578054
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ import numpy as np
 
 from ..backbones.config import DEFAULT_MODEL
 from ..backbones.features import Features
+from ..core.checkout import out_dir
 from ..core.errors import InputError, note
-from ..core.run import make_run
 from ..files.photos import Photos
 from ..mining.templates import Template, read_templates
 from .benchmark import Benchmark, Method, Scorer, as_method, assemble, load_benchmark, locate
@@ -24,9 +24,9 @@ from .methods import BASELINES, LABELS, VectorMethod, combiner_method
 from .recall import recall
 from .released import import_released
 
-# %% ../../nbs/lib/retrieval/evaluation.ipynb #46af8436
+# %% ../../nbs/lib/retrieval/evaluation.ipynb #28342e45
 def _last_checkpoint() -> Path:
-    checkpoints = make_run().out.glob("runs/*/combiner.safetensors")
+    checkpoints = out_dir().glob("runs/*/combiner.safetensors")
     trained = [path for path in checkpoints if not path.parent.name.startswith("test")]
     if not trained:
         raise InputError("No Combiner has been trained here. Run `genecis-study run`, or give --checkpoint.")

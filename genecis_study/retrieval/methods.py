@@ -40,7 +40,7 @@ LABELS = {
     "grounded": "Grounded",
 }
 
-# %% ../../nbs/lib/retrieval/methods.ipynb #480f0eda
+# %% ../../nbs/lib/retrieval/methods.ipynb #e42ffb8b
 _QUERIES_AT_ONCE = 1024  # bounds the memory of one matrix product
 
 
@@ -79,9 +79,10 @@ class VectorMethod:
 
     def score(self, pictures: Sequence[Picture], queries: Sequence[Query]) -> list[Array]:
         """Give each candidate its cosine with the query vector."""
-        ignores_text = self.combine is BASELINES["image"]  # so it also runs on a backbone that cannot read
-        conditions = [] if ignores_text else [query.condition for query in queries]
-        texts = self.features.texts(conditions)
+        if self.combine is BASELINES["image"]:  # which must also run on a backbone that cannot read
+            texts = np.zeros((len(queries), 0))
+        else:
+            texts = self.features.texts([query.condition for query in queries])
         return cosine_scores(self.combine, self.features.images(pictures), texts, queries)
 
 # %% ../../nbs/lib/retrieval/methods.ipynb #17a01c14

@@ -4,20 +4,19 @@
 
 # %% auto #0
 __all__ = ['COMPLETE', 'NO_DISTILLATION', 'NO_ADAPTOR_TUNING', 'NO_GENERATOR_TUNING', 'NO_AUGMENTATION', 'ABLATIONS',
-           'ablated_models', 'weights_hash', 'stored_ablations']
+           'ablated_models', 'weights_hash', 'store_ablations', 'stored_ablations']
 
-# %% ../../nbs/lib/stitch/ablations.ipynb #c3582962
+# %% ../../nbs/lib/stitch/ablations.ipynb #1474036f
 from pathlib import Path
 
 from ..core.checkout import package_dir
-from ..core.contents import contents
 from ..core.errors import InputError
 from ..core.records import Record, read_record
-from ..core.workspace import fingerprint
+from ..core.workspace import file_hash, fingerprint, write_if_changed
 from .data import StitchData
 from .scoring_data import Model
 
-# %% ../../nbs/lib/stitch/ablations.ipynb #309ce31c
+# %% ../../nbs/lib/stitch/ablations.ipynb #0f86aa68
 COMPLETE = "All three stages"
 NO_DISTILLATION = "Without stage 1"
 NO_ADAPTOR_TUNING = "Without stage 2"
@@ -39,18 +38,31 @@ def ablated_models(training: StitchData, folder: Path | None = None) -> dict[str
                 raise InputError(f"The ablations in {folder} lack the model {subfolder}.")
             folders[name] = folder / subfolder
     else:
-        folders[NO_DISTILLATION] = training.stages(skip=("distil",))["generator"]
-        folders[NO_ADAPTOR_TUNING] = training.stages(skip=("adaptor",))["generator"]
+        folders[NO_DISTILLATION] = training.stages(skip=["distil"])["generator"]
+        folders[NO_ADAPTOR_TUNING] = training.stages(skip=["adaptor"])["generator"]
         folders[NO_AUGMENTATION] = training.stages(augment=False)["generator"]
     return {name: Model(folders[name]) for name in ABLATIONS}
 
 
 def weights_hash(folder: Path) -> str:
     """Hash the weights of the model in `folder`, so that a record can say which it scored."""
-    return fingerprint({name: digest for name, digest in contents(folder).items() if name.endswith(".safetensors")})
+    return fingerprint([file_hash(path) for path in sorted(folder.glob("*/*.safetensors"))])
+
+
+def _stored_folder() -> Path:
+    return package_dir() / "assets" / "ablations"
+
+
+def store_ablations(run_dir: str | Path) -> None:
+    """Make the ablation records of the run in `run_dir` the ones that ship with the package."""
+    paths = {read_record(path).name: path for path in Path(run_dir).glob("results/ablations.*.json")}
+    if paths.keys() != set(ABLATIONS):
+        raise InputError(f"{run_dir} does not hold a record of each ablation. Run notebook 13 first.")
+    for name, path in paths.items():
+        write_if_changed(_stored_folder() / f"{name.lower().replace(' ', '_')}.json", path.read_bytes())
 
 
 def stored_ablations() -> list[Record]:
     """Read the records that ship with the package."""
-    records = [read_record(path) for path in (package_dir() / "assets" / "ablations").glob("*.json")]
+    records = [read_record(path) for path in _stored_folder().glob("*.json")]
     return sorted(records, key=lambda record: ABLATIONS.index(record.name))

@@ -88,7 +88,7 @@ class KnownCaptions:
         """Look up the caption of `cutout`."""
         return self.by_digest[_digest(cutout)]
 
-# %% ../../nbs/lib/stitch/comparison.ipynb #18a144be
+# %% ../../nbs/lib/stitch/comparison.ipynb #e4fc3dfd
 _POOL_SIZE = 2000  # captions among which CLIP picks
 _LONGEST_CAPTION = 75  # bytes, so that it fits CLIP's 77 tokens in any language
 
@@ -132,7 +132,7 @@ class Comparer:
 
     def outside_results(self, taken: Sequence[str]) -> dict[str, list[Picture]]:
         """Find the results of each `outside` method, in any picture format. `taken` names the other methods."""
-        found = {}
+        found: dict[str, list[Picture]] = {}
         for folder in dict.fromkeys(self.config.outside):
             if folder.name.casefold() in map(str.casefold, [*taken, *found]):
                 raise InputError(f"There is a method called {folder.name} already. Rename the folder {folder}.")

@@ -32,7 +32,7 @@ from .tokens import Encoders
 from .training import trained, trial, untrained
 from .world import SIZE, things
 
-# %% ../../nbs/lib/stitch/data.ipynb #ab46bbf3
+# %% ../../nbs/lib/stitch/data.ipynb #78916775
 EDITABLE = ("stitch.pairs", "stitch.adaptor")  # the modules of notebooks 10 and 11
 _STOCK = Variant(EDITABLE)
 _MOST_WORKERS = 12
@@ -192,7 +192,7 @@ class StitchData(MaskedData):
 
         trial(self._fitting(self._start(), adaptor), pretraining + tasks, adaptor)
         start = self._fitting(self.pretrained, adaptor)
-        return {"pretrain": start} | self._train(start, tasks, adaptor)
+        return {"pretrain": start, **self._train(start, tasks, adaptor)}
 
     @property
     def pretrained(self) -> Path:

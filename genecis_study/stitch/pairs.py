@@ -72,7 +72,7 @@ def warp(cutout: Image.Image, distortion: Distortion) -> Image.Image:
     width, height = np.ceil(moved.max(0)).astype(int).tolist()
     return cutout.transform((width, height), Image.Transform.PERSPECTIVE, coefficients, Image.Resampling.BILINEAR)
 
-# %% ../../nbs/10_stitch_pairs.ipynb #95ca19c8
+# %% ../../nbs/10_stitch_pairs.ipynb #69ffb7e1
 def _scaled(image: Image.Image, gain: float, offset: float = 0) -> Image.Image:
     return image.convert("RGB", (gain, 0, 0, offset, 0, gain, 0, offset, 0, 0, gain, offset))
 
@@ -82,7 +82,7 @@ def recolour(cutout: Image.Image, distortion: Distortion) -> Image.Image:
     alpha = cutout.getchannel("A")
     image = _scaled(cutout.convert("RGB"), distortion.brightness)
     counts = np.array(image.convert("L").histogram(alpha))
-    mean_grey = counts @ np.arange(256) / max(counts.sum(), 1)
+    mean_grey = counts @ np.arange(256) / max(int(counts.sum()), 1)
     image = _scaled(image, distortion.contrast, mean_grey * (1 - distortion.contrast))
     image = ImageEnhance.Color(image).enhance(distortion.saturation)
     if shift := round(255 * distortion.hue):

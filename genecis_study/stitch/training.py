@@ -26,7 +26,7 @@ from .sd import sd_parts
 from .stages import StageTrainer, Task
 from .tokens import Encoders
 
-# %% ../../nbs/lib/stitch/training.ipynb #573dd779
+# %% ../../nbs/lib/stitch/training.ipynb #941ef718
 @step("stages")
 def untrained(out: Path, encoders: Encoders, sd_folder: Path | None, seed: int) -> None:
     """Join a new adaptor to Stable Diffusion, or without `sd_folder` to a new miniature."""
@@ -43,7 +43,7 @@ def untrained(out: Path, encoders: Encoders, sd_folder: Path | None, seed: int) 
     text_shape = (empty.shape[0], empty.shape[1])
     adaptor = ContentAdaptor(image_shape, text_shape, width, encoders.guide_model, encoders.clip.revision)
     adaptor.empty.copy_(empty)
-    options = {"guide_size": encoders.guide_size or 0, "sd_model": encoders.sd_model or ""}
+    options: dict[str, Any] = {"guide_size": encoders.guide_size or 0, "sd_model": encoders.sd_model or ""}
     write_pipeline(StitchPipeline(adaptor=adaptor, **parts, **options), out)
 
 # %% ../../nbs/lib/stitch/training.ipynb #492b374b

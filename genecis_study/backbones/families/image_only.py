@@ -5,35 +5,22 @@
 # %% auto #0
 __all__ = ['ImageOnly']
 
-# %% ../../../nbs/lib/backbones/families/image_only.ipynb #0f599783
-from pathlib import Path
-
+# %% ../../../nbs/lib/backbones/families/image_only.ipynb #9edfa181
 from PIL import Image
 from torch import Tensor
 
 from ..backbone import Backbone, Loaded
-from ..weights import Weights, files_in, remembered
-from ...core.errors import InputError, downloading
+from ..weights import Weights, files_in, hub_folder
+from ...core.errors import InputError
 
-# %% ../../../nbs/lib/backbones/families/image_only.ipynb #5f044071
+# %% ../../../nbs/lib/backbones/families/image_only.ipynb #59b270f5
 class ImageOnly(Backbone):
     """A model without a text tower."""
 
     prefix = "image-only:"
 
-    def _download(self) -> dict[str, str]:
-        from huggingface_hub import snapshot_download
-
-        with downloading(self.name):
-            folder = snapshot_download(self.name.removeprefix(self.prefix), allow_patterns=["*.json", "*.safetensors"])
-        return {"model_name": f"{self.prefix}{folder}"}
-
-    def _folder_of(self, download: dict[str, str]) -> Path:
-        return Path(download["model_name"].removeprefix(self.prefix))
-
     def find_weights(self) -> Weights:
-        download = remembered(self.name, self._download, still_holds=lambda old: files_in(self._folder_of(old)))
-        self.folder = self._folder_of(download)
+        self.folder = hub_folder(self.name.removeprefix(self.prefix))
         return Weights(files_in(self.folder), architecture="image-only")
 
     def load(self) -> Loaded:
