@@ -613,6 +613,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'genecis_study/composing/looks.py'),
                                                'genecis_study.composing.looks.scene_look': ( 'train_harmoniser.html#scene_look',
                                                                                              'genecis_study/composing/looks.py'),
+                                               'genecis_study.composing.looks.with_borrowed_colours': ( 'train_harmoniser.html#with_borrowed_colours',
+                                                                                                        'genecis_study/composing/looks.py'),
                                                'genecis_study.composing.looks.with_lamps': ( 'train_harmoniser.html#with_lamps',
                                                                                              'genecis_study/composing/looks.py')},
             'genecis_study.composing.matting': { 'genecis_study.composing.matting.Edge': ( 'lib/composing/matting.html#edge',

@@ -54,7 +54,7 @@ def _mark_finished(notebook: Path, run: Run) -> None:
     finished = _Finished(**dict(receipt), task=_task(notebook, run), outputs=outputs)
     write_if_changed(path, finished.model_dump_json().encode())
 
-# %% ../../nbs/lib/cli/runner.ipynb #8b345ed3
+# %% ../../nbs/lib/cli/runner.ipynb #62d02e7c
 KERNEL = "genecis_study"
 
 
@@ -80,6 +80,7 @@ def _execute(notebook: Path, run: Run, alone: bool) -> bool:
                 request_save_on_cell_execute=False,
                 stderr_file=sys.stderr,
                 config=Config(KernelManager=connection),
+                extra_arguments=["--log-level=CRITICAL"],  # or a kernel may report its own shutdown as an error
             )
     except papermill.PapermillExecutionError as error:
         if error.ename == "InputError" or (alone and error.ename == "MissingDataError"):
