@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Batch', 'diffusion_loss', 'stage_loss', 'Chunk', 'Chunks', 'Task', 'learner_of', 'StageTrainer']
 
-# %% ../../nbs/lib/stitch/stages.ipynb #2252f789
+# %% ../../nbs/lib/stitch/stages.ipynb #d829a310
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from timm.optim import Muon
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -22,6 +21,7 @@ from ..core.errors import InputError
 from ..core.loop import Loop
 from .config import STAGES, Schedule, Stage
 from .generator import as_pictures
+from .muon import Muon
 from .pipeline import StitchPipeline
 from .sources import Source
 
@@ -102,7 +102,7 @@ class Chunks(Dataset[Batch | InputError]):
 def _split(seed: tuple[int, ...], count: int, size: int) -> list[Chunk]:
     return [Chunk(seed, range(first, min(first + size, count))) for first in range(0, count, size)]
 
-# %% ../../nbs/lib/stitch/stages.ipynb #bf35fe79
+# %% ../../nbs/lib/stitch/stages.ipynb #e505dcb3
 _WEIGHT_DECAY = 0.05
 _LARGEST_GRADIENT = 1.0  # the norm to which gradients are clipped
 _WARM_UP_SHARE = 0.05
@@ -149,7 +149,7 @@ class StageTrainer(Loop):
         warm_up = int(_WARM_UP_SHARE * task.schedule.steps)
         super().__init__(learner, _groups(learner, task.schedule), task.schedule.steps, task.seed, warm_up)
         if task.muon:
-            self.optimizer = self.accelerator.prepare(Muon(_groups(learner, task.schedule)))
+            self.optimizer = self.accelerator.prepare(Muon(_groups(learner, task.schedule), fused=True))
         if task.schedule.batch_size < self.accelerator.num_processes:
             raise InputError(f"stage_batch_size must be at least the {self.accelerator.num_processes} processes.")
         self._batches: Iterator[Any] = iter(())
