@@ -1,10 +1,12 @@
-"""Measure the GPU memory of each stage with Stable Diffusion's real architecture and random weights.
+"""Measure the memory of each stage with Stable Diffusion's real architecture and random weights.
 
     python benchmarks/sd_memory.py FOLDER [CHUNK]
 
 FOLDER holds the config.json of the inpainting model's unet/, vae/ and text_encoder/, and its scheduler/.
+Without a GPU, it gives the process's peak so far, and every stage takes one chunk a step.
 """
 
+import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
 from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPVisionConfig, CLIPVisionModel
 
+from genecis_study.core.devices import best_device
 from genecis_study.stitch.adaptor import ContentAdaptor
 from genecis_study.stitch.config import DEFAULT_CHUNKS, FULL_SCHEDULES
 from genecis_study.stitch.pipeline import StitchPipeline
@@ -43,31 +46,34 @@ class NoiseSource(Source):
 
     @torch.no_grad()
     def tokens(self, guides: Tensor) -> Tensor:
-        parts = (guides.cuda().permute(0, 3, 1, 2) / 255).split(AT_ONCE)
+        parts = (guides.to(best_device()).permute(0, 3, 1, 2) / 255).split(AT_ONCE)
         return torch.cat([self.image_tower(part).last_hidden_state.float() for part in parts])
 
     @torch.no_grad()
     def embeddings(self, captions: Sequence[str]) -> Tensor:
-        states: Tensor = self.text_encoder(torch.ones(len(captions), 77, dtype=torch.long).cuda()).last_hidden_state
+        tokens = torch.ones(len(captions), 77, dtype=torch.long, device=best_device())
+        states: Tensor = self.text_encoder(tokens).last_hidden_state
         return states.float()
 
 
 def main(folder: Path, chunk: int) -> None:
     text = CLIPTextConfig.from_pretrained(folder / "text_encoder")
-    with torch.device("cuda"):
+    with best_device():
         unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(folder / "unet"))
         vae = AutoencoderKL.from_config(AutoencoderKL.load_config(folder / "vae"))
         adaptor = ContentAdaptor((257, 1024), (77, 768), 1024)
         image_tower = CLIPVisionModel(CLIPVisionConfig(patch_size=14, **VIT_L_14))
         source = NoiseSource(Encoders("random"), image_tower, CLIPTextModel(text), CLIPTextModel(text))
     pipeline = StitchPipeline(unet, adaptor, DDIMScheduler.from_pretrained(folder, subfolder="scheduler"), vae)
-    print(f"{torch.cuda.get_device_name()}, a UNet of {unet.num_parameters() / 1e6:.0f}M parameters")
+    print(f"{best_device()}, a UNet of {unet.num_parameters() / 1e6:.0f}M parameters")
     for stage, schedule in FULL_SCHEDULES["sd"].items():
         at_once = DEFAULT_CHUNKS["distil"] if stage == "distil" else chunk
+        if best_device().type != "cuda":
+            at_once = chunk
+            schedule = schedule._replace(batch_size=chunk)
         task = Task(stage, schedule, source, source, held_out_pairs=at_once, chunk=at_once, checkpointing=True, seed=0)
-        reserved = try_stage(pipeline, task)
-        used = torch.cuda.max_memory_allocated() / 2**30
-        print(f"{stage}: {at_once} pairs at once, {used:.1f} GiB in tensors, {reserved:.1f} GiB reserved", flush=True)
+        gibibytes = try_stage(pipeline, task) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(f"{stage}: {at_once} pairs at once, {gibibytes:.1f} GiB", flush=True)
 
 
 if __name__ == "__main__":

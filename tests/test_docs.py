@@ -56,7 +56,7 @@ def home(tmp_path_factory, tiny, scenes):
     for name in ("dog.jpg", "street.jpg", "park.jpg", "garden.jpg", "results/AnyDoor/0001.png", "results/AnyDoor/0002.png"):
         Image.open(photos[5]).resize((800, 600)).save(home / name)
     car = cut_out("🚗", 200)
-    for name in ("car.png", "van.png"):
+    for name in ("car.png", "van.png", "dog.png"):
         car.save(home / name)
     car.convert("RGB").save(home / "car.jpg")
     car.getchannel("A").save(home / "car_mask.png")

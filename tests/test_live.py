@@ -72,7 +72,7 @@ ADAPTOR = "nn.GELU()", "nn.Tanh()"
         ("03", "conditions", [RULE]),
         ("04", "training", [DROPOUT, LOSS]),
         ("06", "validation", [FUSION]),
-        ("11", "further_training", [ADAPTOR]),
+        ("11", "trained", [ADAPTOR]),
     ],
 )
 def test_an_edit_changes_the_result_and_undoing_it_changes_it_back(number, kind, edits, lab, results):

@@ -16,7 +16,7 @@ from ..stitch.scoring_config import CompositorChoice
 if TYPE_CHECKING:
     from genecis_study.core.run import Run
 
-# %% ../../nbs/lib/composing/config.ipynb #c9e73e02
+# %% ../../nbs/lib/composing/config.ipynb #e9cd785d
 MOBILENET = "mobilenetv3_large_100.ra_in1k"  # timm's name for the weights that the scene reader starts from
 
 
@@ -26,7 +26,7 @@ class HarmoniserRecipe(Config):
     harmoniser_objects: PositiveInt = 4000  # at most; all are held in memory
     harmoniser_pairs: PositiveInt = 80  # from each training photo
     harmoniser_held_out_pairs: PositiveInt = 16
-    harmoniser_steps: PositiveInt = 5000
+    harmoniser_steps: PositiveInt = 4000
     harmoniser_batch_size: PositiveInt = 256
     harmoniser_lr: Rate = 1e-3
     seed: Seed = 0

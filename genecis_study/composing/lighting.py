@@ -28,8 +28,9 @@ class Lighting(NamedTuple):
     darkness: float = 0  # the share of the light that the cast shadow takes; at 0 there is only contact
     hardness: float = 0  # from 0, a broad lamp, to 1, the sun
 
-# %% ../../nbs/lib/composing/lighting.ipynb #cf637501
+# %% ../../nbs/lib/composing/lighting.ipynb #9a45c618
 _SURE = 0.5
+_WALL_ODDS = 4  # how many times likelier than ground a wall must be
 _PLAIN = 0.02  # the largest step between neighbouring pixels of a plain backdrop, out of 1
 
 
@@ -46,7 +47,7 @@ def _surface(reading: Reading, place: Corners) -> Surface:
     chances = {name: float(chance[foot].mean()) for name, chance in reading.surfaces.items()}
     if chances["air"] > _SURE:
         return "air"
-    if chances["wall"] > _SURE and chances["ground"] < _SURE / 2:
+    if chances["wall"] > max(_SURE / 2, _WALL_ODDS * chances["ground"]):  # what hangs on a wall counts for neither
         return "wall"
     return "ground"
 

@@ -168,7 +168,7 @@ def make_pairs(photos: Photos) -> Pairs:
         kinds={kind: is_of_kind.flatten() for kind, is_of_kind in kinds.items()},
     )
 
-# %% ../../nbs/17_train_harmoniser.ipynb #87725156
+# %% ../../nbs/17_train_harmoniser.ipynb #0584d1b2
 def light_loss(errors: Tensor) -> Tensor:
     """Average the roots of the objects' mean squared `errors`."""
-    return (errors + 20).sqrt().mean()  # the constant rounds the root's cusp at zero
+    return (errors + 300).sqrt().mean()  # errors below the constant, about 17 levels, count as if squared
