@@ -51,8 +51,8 @@ def _surface(reading: Reading, place: Corners) -> Surface:
         return "wall"
     return "ground"
 
-# %% ../../nbs/lib/composing/lighting.ipynb #64f1e6f6
-_SUNNY = 0.7  # the reader's least chance of sunshine
+# %% ../../nbs/lib/composing/lighting.ipynb #5677c855
+_SUNNY = 0.9  # the reader's least chance of sunshine; it is high, since CLIP calls many dull days sunny
 _USUAL_DARKNESS = 0.55
 _SKY_SLOPE = 0.15  # the least change of the sky's brightness from one side to the other, as a logarithm
 _GLOW = 0.93  # the least brightness of a light source

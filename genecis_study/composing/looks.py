@@ -168,7 +168,7 @@ def make_pairs(photos: Photos) -> Pairs:
         kinds={kind: is_of_kind.flatten() for kind, is_of_kind in kinds.items()},
     )
 
-# %% ../../nbs/17_train_harmoniser.ipynb #0584d1b2
+# %% ../../nbs/17_train_harmoniser.ipynb #5b1114bf
 def light_loss(errors: Tensor) -> Tensor:
     """Average the roots of the objects' mean squared `errors`."""
-    return (errors + 300).sqrt().mean()  # errors below the constant, about 17 levels, count as if squared
+    return (errors + 60).sqrt().mean()  # errors below the constant, about 8 levels, count as if squared
