@@ -53,11 +53,13 @@ def room_for(size):
 
 
 def test_a_full_disk_keeps_finished_features_and_old_results(tiny, scenes, tmp_path):
-    pictures, features = [Picture(str(path)) for path in sorted(scenes.glob("*/images/*"))], Features(tiny)
+    pictures = [Picture(str(path)) for path in sorted(scenes.glob("*/images/*"))]
+    features = Features(tiny)
+    features.images(pictures[:1])  # which also runs the probe
     with room_for(features.store.path.stat().st_size + 32_768), pytest.raises(InputError, match="free space"):
         features.images(pictures)
     held = features.store.db.execute("SELECT count(*) FROM rows WHERE space LIKE '%centre-1'").fetchone()[0]
-    assert 0 < held < len(pictures) == len(features.images(pictures))
+    assert 1 < held < len(pictures) == len(features.images(pictures))
 
     (out := tmp_path / "out").mkdir()
     captions, scene = scenes / "train" / "captions.csv", Image.open(pictures[0].path)

@@ -251,3 +251,15 @@ def test_a_step_runs_once_for_each_set_of_deciding_arguments(capsys):
     paths = [total([1, 2]), total([1, 2], 0), total(numbers=[1, 2], cluster="there"), total([1, 2], start=1)]
     assert [path.read_text() for path in paths] == ["3", "3", "3", "4"]
     assert capsys.readouterr().out == "ran\n" * 2
+
+
+def test_using_an_optimiser_does_not_change_its_key():
+    import torch
+
+    class Idle(torch.optim.SGD):
+        def step(self, closure=None):
+            pass
+
+    before = key_of(Idle)
+    Idle([torch.zeros(1, requires_grad=True)]).step()
+    assert key_of(Idle) == before

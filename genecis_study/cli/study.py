@@ -15,7 +15,7 @@ from ..core.errors import note
 if TYPE_CHECKING:
     from genecis_study.core.run import Run
 
-# %% ../../nbs/lib/cli/study.ipynb #e716204d
+# %% ../../nbs/lib/cli/study.ipynb #d253500f
 def _headlines(run: Run) -> Iterator[str]:
     from genecis_study.report.sections import read_sections
 
@@ -34,7 +34,7 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument("--preset", help="test, demo, small or paper (default: that of settings.ini, or demo)")
         parser.add_argument("--data", metavar="DIR", help="the data folder of small and paper")
         parser.add_argument("-p", nargs=2, action="append", metavar=("NAME", "VALUE"), help="set a parameter")
-    run.add_argument("--out", metavar="DIR", help="where runs/ and figures/ go (default: the checkout)")
+        parser.add_argument("--out", metavar="DIR", help="where runs/ and figures/ go (default: the checkout)")
     run.add_argument("--only", metavar="NOTEBOOK", help="one notebook, such as 04")
     run.add_argument(
         "--dry-run", action="store_true", help="only list the downloads, the data to supply and the disk needed"

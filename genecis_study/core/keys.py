@@ -152,7 +152,7 @@ def _pickled_parts(value: Any) -> Iterator[object]:
     for part in reduced:
         yield list(part) if isinstance(part, Iterator) else part
 
-# %% ../../nbs/lib/core/keys.ipynb #08450128
+# %% ../../nbs/lib/core/keys.ipynb #2ee914e8
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis), range, slice)
 
 
@@ -211,6 +211,8 @@ def _parts(value: Any) -> Iterable[object]:
         return _function_parts(value)
     if isinstance(value, type) and _follows(value.__module__):
         return _class_parts(value)
+    if isinstance(value, FunctionType) and value.__code__.co_qualname.startswith("Optimizer.profile_hook_step"):
+        return _parts(vars(value)["__wrapped__"])  # torch wraps an optimiser's `step` when it is first used
     if callable(value) and not isinstance(value, type | MethodType) and hasattr(value, "__wrapped__"):
         decorator = value.__code__.co_qualname if isinstance(value, FunctionType) else type(value)  # such as `cache`
         return [decorator, value.__wrapped__]
