@@ -17,7 +17,7 @@ from ..core.config import Config, Location, Need, Rate, Seed
 if TYPE_CHECKING:
     from genecis_study.core.run import Run
 
-# %% ../../nbs/lib/stitch/config.ipynb #049d3746
+# %% ../../nbs/lib/stitch/config.ipynb #1011c8bc
 Stage = Literal["pretrain", "distil", "adaptor", "generator"]
 STAGES: tuple[Stage, ...] = ("pretrain", "distil", "adaptor", "generator")
 
@@ -33,10 +33,10 @@ class Schedule(NamedTuple):
 FULL_SCHEDULES: dict[str, dict[Stage, Schedule]] = {
     # These made the shipped weights.
     "mini": {
-        "pretrain": Schedule(6000, 256, 1.5e-3),
-        "distil": Schedule(1500, 256, 2e-3),
-        "adaptor": Schedule(1200, 128, 5e-4),
-        "generator": Schedule(1500, 128, 3e-4),
+        "pretrain": Schedule(3000, 48, 1.5e-3),
+        "distil": Schedule(1000, 128, 2e-3),
+        "adaptor": Schedule(300, 48, 5e-4),
+        "generator": Schedule(250, 48, 3e-4),
     },
     # The paper's batch sizes and learning rates, as recalled. The talk does not give them.
     "sd": {
