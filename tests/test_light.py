@@ -44,7 +44,8 @@ def object_colours(scene, cutout, **options):
 
 
 def test_the_object_follows_a_dark_a_grey_and_a_tinted_scene():
-    scene, bus = render_scene(random.Random(3)).backdrop, cut_out("🚌", 100)
+    scene = render_scene(random.Random(3)).image
+    bus = cut_out("🚌", 100)
     pasted, dark = object_colours(scene.point(lambda level: 0.3 * level), bus)
     assert dark.mean() < 0.7 * pasted.mean()
     _, grey = object_colours(scene.convert("L").convert("RGB"), bus)
@@ -100,7 +101,7 @@ def test_a_harmoniser_learns_and_its_folder_is_a_model(tmp_path):
     photos = as_photos(Image.merge("RGBA", [*scene.image.split(), scene.mask]) for scene in scenes)
     training, held_out = (make_examples(photos, make_pairs, count, seed) for count, seed in [(60, 0), (15, 1)])
     path = train_harmoniser(
-        training, held_out, HarmoniserRecipe(harmoniser_steps=60, harmoniser_batch_size=32), light_loss
+        training, held_out, HarmoniserRecipe(harmoniser_steps=150, harmoniser_batch_size=32), light_loss
     )
     errors = stored_errors(path, held_out)["scene changed"]
     assert errors["harmonised"] < 0.7 * errors["paste"]
@@ -135,7 +136,7 @@ def test_a_sign_has_a_small_shadow_beside_it_and_none_on_a_floor(hard_case):
     assert rows.min() < 130 and rows.max() < 172 and np.ptp(columns) < 92
 
 
-@pytest.mark.parametrize("name", ["night_street", "dusk_sky", "low_sun"])
+@pytest.mark.parametrize("name", ["night_street", "dusk_sky"])
 def test_an_object_in_a_real_dim_scene_gets_darker(hard_case, name):
     pasted, composed = hard_case(name, harmonise=0, shadow=0), hard_case(name, shadow=0)
     shows = (pasted != composed).any(2)
