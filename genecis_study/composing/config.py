@@ -16,7 +16,7 @@ from ..stitch.scoring_config import CompositorChoice
 if TYPE_CHECKING:
     from genecis_study.core.run import Run
 
-# %% ../../nbs/lib/composing/config.ipynb #e9cd785d
+# %% ../../nbs/lib/composing/config.ipynb #fa6991a4
 MOBILENET = "mobilenetv3_large_100.ra_in1k"  # timm's name for the weights that the scene reader starts from
 
 
@@ -50,7 +50,7 @@ class Example(Config):
     """The composites that notebook 12 makes."""
 
     emoji: str = "🚌"
-    box: str = "130,280,330,410"
+    box: str = "20,280,220,410"
     thing: str = "red dog"
     thing_box: str = "16,24,48,56"
     compositor: CompositorChoice = None

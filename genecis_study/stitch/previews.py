@@ -118,7 +118,7 @@ def error_table(records: Sequence[Record], what: str) -> Table:
     numbers = pd.DataFrame(errors).agg(["mean", "median"]).T.add_suffix(" squared error in the box")
     return Table(numbers.map("{:,.1f}".format), title(what, records[0]), numbers)
 
-# %% ../../nbs/lib/stitch/previews.ipynb #3d3b2bed
+# %% ../../nbs/lib/stitch/previews.ipynb #864fa244
 _SHOWN_SIDE = 256
 _MOST_STEPS_SHOWN = 6
 
@@ -144,7 +144,7 @@ def denoising_grid(folder: Path, case: Preview, heading: str) -> Figure:
     steps: list[tuple[Tensor, Tensor]] = []
     (result,) = pipeline([case.background], [case.cutout], [case.box], watch=lambda *latents: steps.append(latents))
     mask = Image.new("RGB", case.background.size)
-    mask.paste("white", pipeline.edit_region(case.box, mask.size))
+    mask.paste("gainsboro", pipeline.edit_region(case.box, mask.size))
     given = [_tile(mask, "the mask")]
     expected = [_tile(case.cutout, "the object")]
     for number in np.unique(np.linspace(0, len(steps) - 1, _MOST_STEPS_SHOWN).round().astype(int)):
