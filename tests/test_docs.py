@@ -53,7 +53,14 @@ def home(tmp_path_factory, tiny, scenes):
         (home / folder).mkdir(parents=True)
     for photo in photos[:3]:
         shutil.copy(photo, home / "Pictures")
-    for name in ("dog.jpg", "street.jpg", "park.jpg", "garden.jpg", "results/AnyDoor/0001.png", "results/AnyDoor/0002.png"):
+    for name in (
+        "dog.jpg",
+        "street.jpg",
+        "park.jpg",
+        "garden.jpg",
+        "results/AnyDoor/0001.png",
+        "results/AnyDoor/0002.png",
+    ):
         Image.open(photos[5]).resize((800, 600)).save(home / name)
     car = cut_out("🚗", 200)
     for name in ("car.png", "van.png", "dog.png"):
@@ -95,7 +102,9 @@ def test_a_block_runs(language, code, home, tiny, released, cli, server, monkeyp
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setattr("genecis_study.core.checkout.project_dir", lambda: home)
     for name, sources in downloads.SOURCES.items():
-        monkeypatch.setitem(downloads.SOURCES, name, [source._replace(url=f"{server.url}/absent") for source in sources])
+        monkeypatch.setitem(
+            downloads.SOURCES, name, [source._replace(url=f"{server.url}/absent") for source in sources]
+        )
     if language == "python":
         exec(code.replace('preset="demo"', f'preset="test", model={tiny!r}, out={str(home)!r}'), {})
         return

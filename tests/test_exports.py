@@ -24,7 +24,7 @@ def test_the_package_is_what_the_notebooks_export(tmp_path, monkeypatch):
     monkeypatch.delenv("IN_TEST")  # or nbdev exports nothing
     shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    subprocess.run([Path(sys.executable).with_name("nbdev-export"), "nbs"], cwd=tmp_path, check=True)
+    subprocess.run([Path(sys.executable).with_name("nbdev-export"), "--path", "nbs"], cwd=tmp_path, check=True)
     assert sources(ROOT) == sources(tmp_path), "run `make export`"
 
 
