@@ -92,7 +92,7 @@ def _kept_metadata(image: Image.Image, keep_gps: bool) -> dict[str, Any]:
             kept["exif"] = exif.tobytes()
     return kept
 
-# %% ../../nbs/lib/composing/storage.ipynb #b6eddb7e
+# %% ../../nbs/lib/composing/storage.ipynb #96de7bfe
 type Source = str | Path | Image.Image
 
 
@@ -115,7 +115,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
 def _opened(image: Image.Image, keep_gps: bool) -> Image.Image:
     picture = _as_seen(image)
     profile = picture.info.get("icc_profile")
-    picture.info = {**_kept_metadata(image, keep_gps)}
+    picture.info = dict(_kept_metadata(image, keep_gps).items())
     if profile:
         picture.info["icc_profile"] = profile
     if image.mode == "CMYK":

@@ -7,7 +7,6 @@ __all__ = ['orthogonalised', 'Muon']
 
 # %% ../../nbs/lib/stitch/muon.ipynb #a9ba20db
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         gram = factor @ gram @ factor
     return product @ matrix
 
-# %% ../../nbs/lib/stitch/muon.ipynb #0b69c427
+# %% ../../nbs/lib/stitch/muon.ipynb #633f98b9
 _MOMENTUM = 0.95
 _ADAMW_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate suits both
 
@@ -41,7 +40,7 @@ class Muon(torch.optim.AdamW):
     """Muon for the matrices and convolutions, and AdamW for the other parameters."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update every parameter that has a gradient."""
         for group in self.param_groups:
             for weight in group["params"]:
