@@ -34,7 +34,7 @@ def searching():
 
 def composing():
     garage = Image.fromarray(data.stereo_motorcycle()[0])
-    lawn = Image.fromarray(data.camera())
+    lawn = Image.fromarray(data.camera()).convert("RGB")
     motorcycle = cutout(garage)
     return [
         Tile(garage, "compose: this photo", BLUE),
