@@ -102,3 +102,11 @@ def test_the_report_needs_nothing_else_and_keeps_text_as_text(experiment, tmp_pa
     assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
     assert "(<b>$x^$; preset" in text and "--only 05 -p epochs 3" in text and "16.8 against 12.6" in text
     assert "04_train_combiner: Can a small network" in text and "05_evaluate:" not in text
+
+
+def test_a_library_s_private_folder_does_not_make_results_out_of_date_but_an_install_does(tmp_path, monkeypatch):
+    before = receipts.program_state("package")
+    for folder, is_same in [("_vendor", True), ("site-packages", False)]:
+        (tmp_path / folder / "library-1.0.dist-info").mkdir(parents=True)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        assert (receipts.program_state("package") == before) is is_same

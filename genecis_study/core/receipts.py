@@ -23,7 +23,7 @@ def listing(path: Path, out: Path) -> str:
     stats = [(str(file), file.stat()) for file in walk(path, written) if file.exists() and file.suffix != ".ipynb"]
     return fingerprint([(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats])
 
-# %% ../../nbs/lib/core/receipts.ipynb #ec1d3031
+# %% ../../nbs/lib/core/receipts.ipynb #63d6b608
 def package_state() -> str:
     """Hash the package's files as they are on disk now."""
     files = [file for file in walk(package_dir()) if file.name != "_modidx.py" and file.suffix != ".ipynb"]
@@ -36,7 +36,9 @@ IMPORTED_STATE = package_state()
 
 def program_state(package: str) -> str:
     """Hash `package`, which is a `package_state`, with the installed libraries and the environment's settings."""
-    libraries = sorted({path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")})
+    # Ray and setuptools add folders of their own to the path when they are imported, so only some folders count.
+    folders = [Path(folder) for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
+    libraries = sorted({path.name for folder in folders for path in folder.glob("*.dist-info")})
     variables = [os.environ.get(f"GENECIS_{name}") for name in ("SPACY_MODEL", "PRECISION", "DEVICE")]
     return fingerprint(package, libraries, variables, checkout_settings().get("device"))
 
