@@ -75,7 +75,8 @@ def test_a_photo_that_changes_behind_a_linked_folder_is_noticed(cli, scenes, tmp
 def test_a_resnet_runs_the_paper_s_methods_and_says_that_grounded_is_not_run(cli, tmp_path):
     model = save_model(tmp_path / "model", {"layers": [1, 1, 1, 1], "width": 8})
     status, out, err = cli("run", "--preset", "test", "--out", tmp_path, "-p", "model", model, "--only", "05")
-    assert status == 0 and "| Combiner |" in out and "Grounded" not in out and "Not run: The model" in err
+    assert status == 0 and "| Combiner |" in out and "Grounded" not in out
+    assert f"Not run: The model {model} cannot give the regions that the grounded method needs" in err
 
 
 @pytest.mark.parametrize(
